@@ -1,0 +1,93 @@
+"""The environment, markers and fixtures of every test.
+
+With a GPU the tests run on it. Without one, the real kernels run on CPU tensors in Triton's
+interpreter. LIGER_TEST_EXAMPLES sets the number of examples that each property draws.
+"""
+
+import os
+import shutil
+import tempfile
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, settings
+
+HAS_GPU = torch.cuda.is_available()
+
+# Triton reads this when a kernel is defined, so it must precede the import of liger_ops.
+if not HAS_GPU:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+# Every xdist worker would otherwise start a pool of compilers as large as the machine.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+settings.register_profile(
+    "liger",
+    max_examples=int(os.environ.get("LIGER_TEST_EXAMPLES", 6 if HAS_GPU else 15)),
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+    # On a GPU, each step of shrinking may compile kernels.
+    phases=[Phase.explicit, Phase.generate] + ([] if HAS_GPU else [Phase.shrink]),
+    report_multiple_bugs=False,
+)
+settings.load_profile("liger")
+
+pytest.register_assert_rewrite("checks")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
+    if hasattr(config, "workerinput"):
+        torch.set_num_threads(1)
+        return
+    # A warm cache can serve graphs traced from older definitions. Workers inherit this one.
+    cache = tempfile.mkdtemp(prefix="liger-inductor-")
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache
+    config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not HAS_GPU and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+
+
+@pytest.fixture(scope="session")
+def device():
+    """The GPU if there is one, or else the CPU."""
+    return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+
+@pytest.fixture
+def reference():
+    """Run the PyTorch references during this test."""
+    import liger_ops
+
+    with liger_ops.use_reference():
+        yield
+
+
+@pytest.fixture
+def kernels(device):
+    """Skip this test unless tensors on `device` run the Triton kernels."""
+    import liger_ops
+
+    if liger_ops.implementation(device) == "reference":
+        pytest.skip("Triton is not installed, or its interpreter is turned off")
+
+
+@pytest.fixture(params=["reference", "kernels"])
+def backend(request):
+    """Run this test once through the references and once through the Triton kernels."""
+    request.getfixturevalue(request.param)
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seed_and_release_memory():
+    torch.manual_seed(0)
+    yield
+    # The workers share one GPU, so none may sit on a large cache.
+    if HAS_GPU and torch.cuda.memory_reserved() > 2**29:
+        torch.cuda.empty_cache()
