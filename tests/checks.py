@@ -1,0 +1,148 @@
+"""Running an op forward and backward, and judging what comes out."""
+
+import torch
+from inputs import Maker
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import liger_ops
+
+# The "few units in the last place" of the error bound. A 16-bit result is rounded from fp32, so
+# it needs few. In float64 the formula is its own truth, so these cover the error of both sides.
+ULPS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 6, torch.float64: 32}
+
+
+def runnable(dtype, device):
+    """`dtype`, except that fp16 stands in for bf16 in the interpreter, which cannot round to it."""
+    interpreted = liger_ops.implementation(device) == "triton-interpreter"
+    return torch.float16 if interpreted and dtype == torch.bfloat16 else dtype
+
+
+def as_tuple(results):
+    return tuple(results) if isinstance(results, tuple | list) else (results,)
+
+
+def tensors(arguments):
+    return {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
+
+
+def floating(arguments):
+    return [
+        name for name, x in tensors(arguments).items() if x.is_floating_point() or x.is_complex()
+    ]
+
+
+def with_grad(arguments, names=None):
+    """The same memory as new leaves, of which `names` (by default all that can) want gradients."""
+    names = floating(arguments) if names is None else names
+    leaves = {n: x.detach().requires_grad_(n in names) for n, x in tensors(arguments).items()}
+    return {**arguments, **leaves}
+
+
+def widen(x):
+    return x.detach().to(torch.promote_types(x.dtype, torch.float64))
+
+
+def in_float64(arguments):
+    return {**arguments, **{name: widen(arguments[name]) for name in floating(arguments)}}
+
+
+def run(function, arguments, upstream=None, wanted=None):
+    """Results and gradients by name. `upstream` is a list of gradients, or a Maker of them."""
+    wanted = floating(arguments) if wanted is None else wanted
+    arguments = with_grad(arguments, wanted)
+    results = as_tuple(function(**arguments))
+    upstream = upstream or Maker(results[0].device, seed=1)
+    if isinstance(upstream, Maker):
+        upstream = upstream.upstream(results)
+    values = {f"result {i}": y.detach() for i, y in enumerate(results)}
+    if wanted:
+        live = [i for i, y in enumerate(results) if y.requires_grad]
+        gradients = torch.autograd.grad(
+            [results[i] for i in live], [arguments[n] for n in wanted], [upstream[i] for i in live]
+        )
+        values.update({f"gradient of {n}": g for n, g in zip(wanted, gradients, strict=True)})
+    return values
+
+
+def assert_within_bound(actual, eager, truth, what="value", precision=None):
+    """The error against float64 is at most twice eager's, plus a few units in the last place.
+
+    That must hold for the largest error and for the mean error, in which small entries count too.
+    """
+    assert (actual.shape, actual.dtype) == (eager.shape, eager.dtype), what
+    if actual.numel() == 0:
+        return
+    if actual.is_complex():
+        actual, eager, truth = (
+            torch.view_as_real(x.resolve_conj()) for x in (actual, eager, truth)
+        )
+    slack = max(ULPS[d] * torch.finfo(d).eps for d in (actual.dtype, precision or actual.dtype))
+    subnormal = torch.finfo(actual.dtype).tiny * torch.finfo(actual.dtype).eps
+    error, eager_error = (widen(actual) - truth).abs(), (widen(eager) - truth).abs()
+    assert eager_error.isfinite().all(), f"{what}: eager is not finite, so it bounds nothing"
+    for norm in (torch.max, torch.mean):
+        ours, theirs, size = (norm(x).item() for x in (error, eager_error, truth.abs()))
+        assert ours <= 2 * theirs + slack * size + subnormal, (
+            f"{what}: {norm.__name__} error {ours:.3g} (eager: {theirs:.3g}), size {size:.3g}"
+        )
+
+
+def assert_identical(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        torch.testing.assert_close(
+            actual[name], expected[name], rtol=0, atol=0, msg=lambda text, n=name: f"{n}: {text}"
+        )
+
+
+def memory_of(x):
+    """A copy of every byte of the buffer that `x` views."""
+    return torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage()).clone()
+
+
+def check(op, arguments, upstream=None, wanted=None, function=None, formula=None, precision=None):
+    """Assert that results and gradients meet the error bound and that no input was written.
+
+    `function` and `formula` replace the op's own. Returns the values, as `run` does.
+    """
+    function, formula = function or op.function, formula or op.formula
+    if not isinstance(upstream, list):
+        with torch.no_grad():
+            results = as_tuple(formula(**arguments))
+        upstream = (upstream or Maker(results[0].device, seed=1)).upstream(results)
+    if precision is None and op is not None and op.gemm:
+        precision = arguments["x"].dtype
+    eager = run(formula, arguments, upstream, wanted)
+    truth = run(formula, in_float64(arguments), [widen(g) for g in upstream], wanted)
+
+    inputs = {**tensors(arguments), **{f"upstream {i}": g for i, g in enumerate(upstream)}}
+    before = {name: memory_of(x) for name, x in inputs.items()}
+    actual = run(function, arguments, upstream, wanted)
+    for name, x in inputs.items():
+        assert torch.equal(memory_of(x), before[name]), f"{name} was written"
+    assert actual.keys() == eager.keys()
+    for name in eager:
+        assert_within_bound(actual[name], eager[name], truth[name], name, precision)
+    return actual
+
+
+class Recorder(TorchDispatchMode):
+    """Records each call of an op in torch.ops.liger as (op, args, kwargs, results)."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        results = func(*args, **(kwargs or {}))
+        if func.namespace == "liger":
+            self.calls.append((func, args, kwargs or {}, as_tuple(results)))
+        return results
+
+
+def record(op, arguments, upstream=None, wanted=None):
+    """The calls of liger ops that one forward and backward makes."""
+    with Recorder() as recorder:
+        run(op.function, arguments, upstream, wanted)
+    assert recorder.calls, f"{op.name} reached no custom op"
+    return recorder.calls
