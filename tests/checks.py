@@ -11,6 +11,10 @@ import liger_ops
 ULPS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 6, torch.float64: 32}
 
 
+def few_ulps(dtype):
+    return ULPS[dtype] * torch.finfo(dtype).eps
+
+
 def runnable(dtype, device):
     """`dtype`, except that fp16 stands in for bf16 in the interpreter, which cannot round to it."""
     interpreted = liger_ops.implementation(device) == "triton-interpreter"
@@ -64,10 +68,12 @@ def run(function, arguments, upstream=None, wanted=None):
     return values
 
 
-def assert_within_bound(actual, eager, truth, what="value", precision=None):
+def assert_within_bound(actual, eager, truth, what="value", precision=None, terms=0.0):
     """The error against float64 is at most twice eager's, plus a few units in the last place.
 
     That must hold for the largest error and for the mean error, in which small entries count too.
+    `precision` is a narrower dtype that the value passed through. `terms` is the size of terms
+    that may have cancelled in it, whose rounding in fp32 or wider remains.
     """
     assert (actual.shape, actual.dtype) == (eager.shape, eager.dtype), what
     if actual.numel() == 0:
@@ -76,13 +82,16 @@ def assert_within_bound(actual, eager, truth, what="value", precision=None):
         actual, eager, truth = (
             torch.view_as_real(x.resolve_conj()) for x in (actual, eager, truth)
         )
-    slack = max(ULPS[d] * torch.finfo(d).eps for d in (actual.dtype, precision or actual.dtype))
+    slack = max(few_ulps(actual.dtype), few_ulps(precision or actual.dtype))
     subnormal = torch.finfo(actual.dtype).tiny * torch.finfo(actual.dtype).eps
+    floor = subnormal + terms * few_ulps(
+        precision or torch.promote_types(actual.dtype, torch.float32)
+    )
     error, eager_error = (widen(actual) - truth).abs(), (widen(eager) - truth).abs()
     assert eager_error.isfinite().all(), f"{what}: eager is not finite, so it bounds nothing"
     for norm in (torch.max, torch.mean):
         ours, theirs, size = (norm(x).item() for x in (error, eager_error, truth.abs()))
-        assert ours <= 2 * theirs + slack * size + subnormal, (
+        assert ours <= 2 * theirs + slack * size + floor, (
             f"{what}: {norm.__name__} error {ours:.3g} (eager: {theirs:.3g}), size {size:.3g}"
         )
 
@@ -100,29 +109,39 @@ def memory_of(x):
     return torch.empty(0, dtype=torch.uint8, device=x.device).set_(x.untyped_storage()).clone()
 
 
+def judge(op, arguments, upstream, actual, wanted=None, formula=None, precision=None):
+    """Assert that `actual`, which `run` gave for these arguments, meets the error bound."""
+    formula = formula or op.formula
+    precision = precision or (arguments["x"].dtype if op.gemm else None)
+    eager = run(formula, arguments, upstream, wanted)
+    truth = run(formula, in_float64(arguments), [widen(g) for g in upstream], wanted)
+    terms = {}
+    if op.class_weights and arguments.get("reduction", "mean") == "mean":
+        # Each row adds (its loss - the mean loss) / the kept weight: nothing, if it is alone.
+        kept = (arguments["target"] != arguments.get("ignore_index", -100)).sum().clamp(min=1)
+        terms[f"gradient of {op.class_weights}"] = abs(
+            truth["result 0"] * upstream[0] / kept
+        ).item()
+    assert actual.keys() == eager.keys()
+    for name, value in actual.items():
+        what = f"{op.name}: {name}"
+        assert_within_bound(value, eager[name], truth[name], what, precision, terms.get(name, 0))
+
+
 def check(op, arguments, upstream=None, wanted=None, function=None, formula=None, precision=None):
     """Assert that results and gradients meet the error bound and that no input was written.
 
     `function` and `formula` replace the op's own. Returns the values, as `run` does.
     """
-    function, formula = function or op.function, formula or op.formula
     if not isinstance(upstream, list):
-        with torch.no_grad():
-            results = as_tuple(formula(**arguments))
+        results = as_tuple((formula or op.formula)(**arguments))
         upstream = (upstream or Maker(results[0].device, seed=1)).upstream(results)
-    if precision is None and op is not None and op.gemm:
-        precision = arguments["x"].dtype
-    eager = run(formula, arguments, upstream, wanted)
-    truth = run(formula, in_float64(arguments), [widen(g) for g in upstream], wanted)
-
     inputs = {**tensors(arguments), **{f"upstream {i}": g for i, g in enumerate(upstream)}}
     before = {name: memory_of(x) for name, x in inputs.items()}
-    actual = run(function, arguments, upstream, wanted)
+    actual = run(function or op.function, arguments, upstream, wanted)
     for name, x in inputs.items():
         assert torch.equal(memory_of(x), before[name]), f"{name} was written"
-    assert actual.keys() == eager.keys()
-    for name in eager:
-        assert_within_bound(actual[name], eager[name], truth[name], name, precision)
+    judge(op, arguments, upstream, actual, wanted, formula, precision)
     return actual
 
 

@@ -4,12 +4,14 @@ With a GPU the tests run on it. Without one, the real kernels run on CPU tensors
 interpreter. LIGER_TEST_EXAMPLES sets the number of examples that each property draws.
 """
 
+import logging
 import os
 import shutil
 import tempfile
 
 import pytest
 import torch
+import torch._inductor.config
 from hypothesis import HealthCheck, Phase, settings
 
 HAS_GPU = torch.cuda.is_available()
@@ -19,6 +21,13 @@ if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
 # Every xdist worker would otherwise start a pool of compilers as large as the machine.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# Probing the CPU's vector instructions takes 15 s with a cold cache, and tests nothing of ours.
+torch._inductor.config.cpp.vec_isa_ok = False
+# cuBLAS may otherwise sum in 16 bits for some shapes and strides, and not for eager's.
+torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+# pytest would capture this logger too, and print hundreds of empty lines with each failure.
+logging.getLogger("torch.__trace").disabled = True
 
 settings.register_profile(
     "liger",

@@ -37,6 +37,8 @@ class Op:
     rotary: bool = False
     # The op holds a GEMM: its operands share a dtype, and all its results inherit that precision.
     gemm: bool = False
+    # The argument of a loss that weighs its classes.
+    class_weights: str | None = None
 
     @property
     def function(self):
@@ -304,7 +306,13 @@ OPS = (
         (*BAD_ROPE, Bad("k_weight", _narrower), Bad("casting_mode", "qwen")),
         rotary=True,
     ),
-    Op("cross_entropy", _cross_entropy, LOSS, (*BAD_LOSS, Bad("logits", _integers, TypeError))),
+    Op(
+        "cross_entropy",
+        _cross_entropy,
+        LOSS,
+        (*BAD_LOSS, Bad("logits", _integers, TypeError)),
+        class_weights="weight",
+    ),
     Op(
         "fused_linear_cross_entropy",
         _fused_linear_cross_entropy,
@@ -317,6 +325,7 @@ OPS = (
         ),
         (*BAD_LOSS, Bad("bias", _narrower), Bad("ce_weight", _narrower), Bad("memory_budget", 0)),
         gemm=True,
+        class_weights="ce_weight",
     ),
 )
 OP = {op.name: op for op in OPS}
