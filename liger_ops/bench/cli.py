@@ -1,0 +1,166 @@
+"""The `bench` command: chooses cases, has them compiled and timed, and reports."""
+
+import argparse
+import os
+import sys
+import time
+import warnings
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from liger_ops._cli import CommandError, environment, positive_int
+from liger_ops.bench import chart, peers, table
+from liger_ops.bench.measure import measure_case
+from liger_ops.bench.ops import OPS, Shape
+from liger_ops.bench.probe import CudaProbe, Probe, is_broken
+from liger_ops.bench.results import OURS, Record, load, new_results, save
+from liger_ops.bench.suites import DEFAULT_SUITES, SUITES, Case
+from liger_ops.bench.trial import DTYPES
+from liger_ops.bench.warm import warm_caches
+
+
+def _shape(text: str) -> Shape:
+    sizes = text.split("x")
+    if not all(size.isdecimal() and int(size) for size in sizes):
+        raise argparse.ArgumentTypeError(f"expected positive sizes as in 8192x4096, got {text!r}")
+    return tuple(map(int, sizes))
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    def several(flag: str, choices: list[str], default: str) -> None:
+        summary = f"any of {', '.join(choices)} (default: {default})"
+        parser.add_argument(
+            flag, nargs="+", action="extend", choices=choices, metavar="NAME", help=summary
+        )
+
+    several("--suite", list(SUITES), "all but sweep")
+    several("--op", list(OPS), "all")
+    parser.add_argument(
+        "--shape",
+        nargs="+",
+        action="extend",
+        type=_shape,
+        help="time --op at these shapes, such as 8192x4096, instead of a suite's",
+    )
+    several("--dtype", list(DTYPES), "each case's own, mostly bf16")
+    several("--impl", list(peers.IMPLEMENTATIONS), "all installed but inductor-autotune")
+    parser.add_argument(
+        "--jobs", type=positive_int, metavar="N", help="compile in N processes before timing in one"
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="save results after every case")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw a PNG chart")
+    parser.add_argument("--markdown", action="store_true", help="print the tables as Markdown")
+    parser.add_argument(
+        "--load", type=Path, metavar="FILE", help="report saved results instead; needs no GPU"
+    )
+    parser.add_argument("--force", action="store_true", help="overwrite existing files")
+    parser.set_defaults(run=run)
+
+
+def _case_at(op: str, shape: Shape) -> Case:
+    dims = OPS[op].dims
+    if len(shape) != len(dims.split("x")):
+        raise CommandError(f"{op} takes a shape {dims}, got {'x'.join(map(str, shape))}")
+    if dims.endswith("HEAD_SIZE") and shape[-1] % 2:
+        raise CommandError(f"{op} needs an even HEAD_SIZE, got {shape[-1]}")
+    barred = (case for cases in SUITES.values() for case in cases if case.bar)
+    return next((c for c in barred if (c.op, c.shape) == (op, shape)), Case(op, shape))
+
+
+def _in_dtype(case: Case, dtype: str) -> Case:
+    # A bar holds only for the dtype that it was set in.
+    return case if dtype == case.dtype else replace(case, dtype=dtype, bar=None, memory_bar=None)
+
+
+def select_cases(args: argparse.Namespace) -> list[Case]:
+    if args.shape:
+        if not args.op or args.suite:
+            raise CommandError("--shape needs --op, and takes the place of --suite")
+        cases = [_case_at(op, shape) for op in args.op for shape in args.shape]
+    else:
+        cases = [case for suite in args.suite or DEFAULT_SUITES for case in SUITES[suite]]
+        cases = [case for case in cases if not args.op or case.op in args.op]
+    if not cases:
+        raise CommandError(f"those suites have no case of {', '.join(args.op)}")
+    return list(dict.fromkeys(_in_dtype(c, d) for c in cases for d in args.dtype or [c.dtype]))
+
+
+def _select_implementations(chosen: list[str] | None) -> list[str]:
+    names = list(dict.fromkeys(chosen or peers.DEFAULT_IMPLEMENTATIONS))
+    if peers.LIGER_KERNEL in names and find_spec("liger_kernel") is None:
+        message = "liger-kernel is not installed (pip install liger-kernel)"
+        if chosen:
+            raise CommandError(message)
+        print(f"{message}, so it is left out", file=sys.stderr)
+        names.remove(peers.LIGER_KERNEL)
+    return names
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    """Fail before the run rather than after it."""
+    paths = [path.resolve() for path in (args.json, args.chart, args.load) if path]
+    if len(set(paths)) < len(paths):
+        raise CommandError("--json, --chart and --load must name different files")
+    for path in filter(None, (args.json, args.chart)):
+        if path.exists() and not path.is_file():
+            raise CommandError(f"{path} is not a regular file")
+        if path.exists() and not args.force:
+            raise CommandError(f"{path} exists; pass --force to overwrite it")
+        if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+            raise CommandError(f"{path.parent} is not a writable directory")
+    if args.chart and args.chart.suffix.lower() != ".png":
+        raise CommandError(f"--chart takes a .png file, got {args.chart}")
+    if args.chart and find_spec("matplotlib") is None:
+        raise CommandError("--chart needs matplotlib (pip install matplotlib)")
+
+
+def open_probe() -> Probe:
+    if not torch.cuda.is_available():
+        raise CommandError("timing needs a CUDA GPU, and PyTorch sees none; --load works without")
+    return CudaProbe()
+
+
+def _benchmark(args: argparse.Namespace) -> tuple[Record, bool]:
+    """The results, and whether the run finished with no failure of ours."""
+    started = time.perf_counter()
+
+    def progress(line: str) -> None:
+        print(f"[{time.perf_counter() - started:4.0f} s] {line}", file=sys.stderr, flush=True)
+
+    cases = select_cases(args)
+    probe = open_probe()
+    implementations = _select_implementations(args.impl)
+    results = new_results({**environment(probe.device), "date": time.strftime("%Y-%m-%d")})
+    warnings.filterwarnings("ignore", message="Torchinductor does not support code generation")
+
+    crashed = warm_caches(cases, implementations, args.jobs, probe, progress) if args.jobs else {}
+    succeeded = True
+    for index, case in enumerate(cases, 1):
+        record = measure_case(case, implementations, probe, crashed.get(case, {}))
+        results["cases"].append(record)
+        if args.json:
+            save(results, args.json)
+        progress(f"timed {index}/{len(cases)} {case}: {table.progress_line(record)}")
+        succeeded &= "failed" not in record["implementations"].get(OURS, {})
+        if is_broken(probe.device):
+            progress("stopping: a kernel faulted the device; with --jobs such a kernel is skipped")
+            return results, False
+    return results, succeeded
+
+
+def run(args: argparse.Namespace) -> int:
+    _check_outputs(args)
+    if args.load:
+        for flag in ("suite", "op", "shape", "dtype", "impl", "jobs", "json"):
+            if getattr(args, flag):
+                raise CommandError(f"--load reports a whole saved run, so it takes no --{flag}")
+        results, succeeded = load(args.load), True
+    else:
+        results, succeeded = _benchmark(args)
+    print(table.render(results, args.markdown), flush=True)
+    if args.chart:
+        chart.draw(results, args.chart)
+    return 0 if succeeded else 1

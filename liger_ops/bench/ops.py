@@ -1,0 +1,205 @@
+"""One record per op: its inputs, its PyTorch forms, and the fewest bytes that it must move."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from liger_ops.bench import formulas
+
+Shape = tuple[int, ...]
+
+
+class Maker:
+    """Draws tensors directly on the device."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+
+    def normal(self, *shape: int, mean: float = 0.0, std: float = 1.0) -> Tensor:
+        return torch.empty(shape, device=self.device, dtype=self.dtype).normal_(mean, std)
+
+    def leaf(self, *shape: int, mean: float = 0.0, std: float = 1.0) -> Tensor:
+        return self.normal(*shape, mean=mean, std=std).requires_grad_()
+
+    def scale(self, width: int) -> Tensor:
+        return self.leaf(width, mean=1.0, std=0.1)
+
+    def labels(self, count: int, classes: int) -> Tensor:
+        return torch.randint(classes, (count,), device=self.device)
+
+    def angles(self, *shape: int) -> Tensor:
+        return torch.rand(shape, device=self.device) * math.tau
+
+    def tables(self, *shape: int) -> list[Tensor]:
+        """cos and sin, with equal halves as in real models: some peers read only the first."""
+        angles = self.angles(*shape[:-1], shape[-1] // 2).tile(2)
+        return [angles.cos().to(self.dtype), angles.sin().to(self.dtype)]
+
+    def heads(self, shape: Shape) -> list[Tensor]:
+        """q and k as attention makes them: `[B,H,S,D]` views of `[B,S,H,D]` projections."""
+        batch, length, q_heads, k_heads, size = shape
+        return [
+            self.normal(batch, length, heads, size).transpose(1, 2).requires_grad_()
+            for heads in (q_heads, k_heads)
+        ]
+
+
+def _mrope_inputs(make: Maker, shape: Shape) -> list[Any]:
+    batch, length, _, _, size = shape
+    spatial = 3 * size // 16  # Qwen2-VL's proportions: 16, 24, 24 for heads of 128
+    sections = [size // 2 - 2 * spatial, spatial, spatial]
+    return [*make.heads(shape), *make.tables(3, batch, length, size), sections]
+
+
+def _llama4_inputs(make: Maker, shape: Shape) -> list[Any]:
+    batch, length, q_heads, k_heads, size = shape
+    angles = make.angles(1, length, size // 2)
+    q, k = (make.leaf(batch, length, heads, size) for heads in (q_heads, k_heads))
+    return [q, k, torch.view_as_complex(torch.stack((angles.cos(), angles.sin()), dim=-1))]
+
+
+def _embedding_inputs(make: Maker, shape: Shape) -> list[Any]:
+    vocabulary, hidden, tokens = shape
+    # Zipf's law: as in text, a few ids take much of the gradient.
+    frequency = 1.0 / (torch.randperm(vocabulary, device=make.device) + 1)
+    return [make.leaf(vocabulary, hidden), torch.multinomial(frequency, tokens, replacement=True)]
+
+
+def _tvd_inputs(make: Maker, shape: Shape) -> list[Any]:
+    p, q = (make.normal(*shape).softmax(-1) for _ in range(2))
+    # Ties are common in 16 bits, and there any subgradient is right: peers pick different ones.
+    q.add_(p == q, alpha=1 / shape[1])
+    return [p.requires_grad_(), q]
+
+
+def _head_inputs(make: Maker, shape: Shape) -> list[Any]:
+    tokens, hidden, vocabulary = shape
+    weight = make.leaf(vocabulary, hidden, std=hidden**-0.5)
+    return [make.leaf(tokens, hidden), weight, make.labels(tokens, vocabulary)]
+
+
+def _passes(forward: int, backward: int) -> Callable[[Shape], tuple[int, int]]:
+    """Traffic of an op that reads or writes that many tensors of its main input's size."""
+
+    def traffic(shape: Shape) -> tuple[int, int]:
+        if len(shape) == 5:  # q and k count as one tensor
+            shape = (shape[0], shape[1], shape[2] + shape[3], shape[4])
+        return forward * math.prod(shape), backward * math.prod(shape)
+
+    return traffic
+
+
+@dataclass(frozen=True)
+class Op:
+    dims: str
+    """What the numbers of a shape mean."""
+    inputs: Callable[[Maker, Shape], list[Any]]
+    """Arguments for `liger_ops.<name>`, which every peer takes too."""
+    eager: Callable[..., Any]
+    traffic: Callable[[Shape], tuple[int, int]] | None
+    """Elements moved forward and backward, tables and norm weights aside. None if GEMM-bound."""
+    aten: Callable[..., Any] | None = None
+    results: int = 1
+    heads_first: bool = False
+    """Whether the results are `[B,H,S,D]` views of `[B,S,H,D]` memory."""
+    row_args: tuple[int, ...] = ()
+    """For a loss that is a mean over rows, the arguments that have those rows."""
+
+
+_ROWS = "ROWSxWIDTH"
+_HEADS = "BATCHxLENGTHxQ_HEADSxK_HEADSxHEAD_SIZE"
+
+OPS = {
+    "rms_norm": Op(
+        _ROWS,
+        lambda make, s: [make.leaf(*s), make.scale(s[1])],
+        formulas.rms_norm,
+        _passes(2, 3),
+        aten=formulas.aten_rms_norm,
+    ),
+    "layer_norm": Op(
+        _ROWS,
+        lambda make, s: [make.leaf(*s), make.scale(s[1]), make.leaf(s[1], std=0.1)],
+        formulas.layer_norm,
+        _passes(2, 3),
+    ),
+    "poly_norm": Op(
+        _ROWS,
+        lambda make, s: [make.leaf(*s), make.scale(3), make.leaf(std=0.1)],
+        formulas.poly_norm,
+        _passes(2, 3),
+    ),
+    "fused_add_rms_norm": Op(
+        _ROWS,
+        lambda make, s: [make.leaf(*s), make.leaf(*s), make.scale(s[1])],
+        formulas.fused_add_rms_norm,
+        _passes(4, 4),  # backward reads the sum and two gradients; x and residual share a result
+        aten=formulas.aten_fused_add_rms_norm,
+        results=2,
+    ),
+    "swiglu": Op(
+        _ROWS, lambda make, s: [make.leaf(*s), make.leaf(*s)], formulas.swiglu, _passes(3, 5)
+    ),
+    "geglu": Op(
+        _ROWS, lambda make, s: [make.leaf(*s), make.leaf(*s)], formulas.geglu, _passes(3, 5)
+    ),
+    "rope": Op(
+        _HEADS,
+        lambda make, s: [*make.heads(s), *make.tables(1, s[1], s[4])],
+        formulas.rope,
+        _passes(2, 2),
+        results=2,
+        heads_first=True,
+    ),
+    "qwen2vl_mrope": Op(
+        _HEADS, _mrope_inputs, formulas.qwen2vl_mrope, _passes(2, 2), results=2, heads_first=True
+    ),
+    "llama4_rope": Op(_HEADS, _llama4_inputs, formulas.llama4_rope, _passes(2, 2), results=2),
+    "qk_norm_rope": Op(
+        _HEADS,
+        lambda make, s: [
+            *make.heads(s),
+            make.scale(s[4]),
+            make.scale(s[4]),
+            *make.tables(1, s[1], s[4]),
+        ],
+        formulas.qk_norm_rope,
+        _passes(2, 3),
+        results=2,
+        heads_first=True,
+    ),
+    "embedding": Op(
+        "VOCABULARYxHIDDENxTOKENS",
+        _embedding_inputs,
+        formulas.embedding,
+        lambda s: (2 * s[2] * s[1], (s[2] + s[0]) * s[1]),
+    ),
+    "tvd": Op(
+        "ROWSxVOCABULARY",
+        _tvd_inputs,
+        formulas.tvd,
+        _passes(2, 3),
+        row_args=(0, 1),
+    ),
+    "cross_entropy": Op(
+        "ROWSxVOCABULARY",
+        lambda make, s: [make.leaf(*s), make.labels(*s)],
+        formulas.cross_entropy,
+        _passes(1, 2),
+        aten=F.cross_entropy,
+        row_args=(0, 1),
+    ),
+    "fused_linear_cross_entropy": Op(
+        "TOKENSxHIDDENxVOCABULARY",
+        _head_inputs,
+        formulas.fused_linear_cross_entropy,
+        None,
+        aten=formulas.aten_linear_cross_entropy if hasattr(F, "linear_cross_entropy") else None,
+        row_args=(0, 2),
+    ),
+}

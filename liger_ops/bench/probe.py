@@ -1,0 +1,70 @@
+"""The device's clock and memory gauge: all of the benchmark that needs a GPU."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+# Past this, the host is waiting on the device, and no head start can hide that.
+_MAX_SPIN_US = 5000.0
+
+
+class Probe(Protocol):
+    device: torch.device
+
+    def device_us(self, work: Callable[[], object], host_us: float) -> float:
+        """Device time of `work`, which takes the host about `host_us` to launch."""
+
+    def peak_bytes(self, work: Callable[[], object]) -> int:
+        """The most memory held during `work`, above what was held before it."""
+
+    def free_bytes(self) -> int: ...
+
+
+def synchronize(device: torch.device) -> None:
+    torch.get_device_module(device).synchronize()
+
+
+def is_broken(device: torch.device) -> bool:
+    """Whether a kernel has faulted, after which the process cannot use the device again."""
+    try:
+        synchronize(device)
+    except RuntimeError:
+        return True
+    return False
+
+
+class CudaProbe:
+    def __init__(self) -> None:
+        self.device = torch.device("cuda")
+        cache = torch.cuda.get_device_properties(self.device).L2_cache_size
+        self._filler = torch.rand(max(4 * cache, 2**28) // 4, device=self.device)
+        self._start = torch.cuda.Event(enable_timing=True)
+        self._end = torch.cuda.Event(enable_timing=True)
+        # An idle card starts at a low clock. The fastest rate keeps every spin long enough.
+        cycles = 10**7
+        fastest = min(self._elapsed_us(lambda: torch.cuda._sleep(cycles)) for _ in range(10))
+        self._cycles_per_us = cycles / fastest
+
+    def _elapsed_us(self, work: Callable[[], object]) -> float:
+        self._start.record()
+        work()
+        self._end.record()
+        self._end.synchronize()
+        return self._start.elapsed_time(self._end) * 1e3
+
+    def device_us(self, work: Callable[[], object], host_us: float) -> float:
+        # Evict by reading: a fill would leave dirty lines for the timed work to write back.
+        self._filler.sum()
+        # The device spins while the host queues the work, so the events see no launch gaps.
+        torch.cuda._sleep(int(min(2 * host_us + 300, _MAX_SPIN_US) * self._cycles_per_us))
+        return self._elapsed_us(work)
+
+    def peak_bytes(self, work: Callable[[], object]) -> int:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+
+    def free_bytes(self) -> int:
+        return torch.cuda.mem_get_info()[0]

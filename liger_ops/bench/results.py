@@ -1,0 +1,103 @@
+"""The results file, which docs/benchmarks.md describes, and the figures derived from it."""
+
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from liger_ops._cli import CommandError
+
+FORMAT = 1
+OURS = "ours"
+Record = dict[str, Any]
+
+
+def new_results(environment: dict[str, str]) -> Record:
+    return {"format": FORMAT, "environment": environment, "cases": []}
+
+
+def save(results: Record, path: Path) -> None:
+    """Replace the file in one step, so that a killed run leaves valid JSON."""
+    text = json.dumps(results, indent=1) + "\n"
+    path = path.resolve()
+    scratch = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        scratch.write_text(text, encoding="utf-8")
+        scratch.replace(path)
+    except OSError as error:
+        raise CommandError(f"cannot write {path}: {error.strerror}") from None
+
+
+def load(path: Path) -> Record:
+    try:
+        results = json.loads(path.read_bytes())
+    except OSError as error:
+        raise CommandError(f"cannot read {path}: {error.strerror}") from None
+    except ValueError as error:
+        raise CommandError(f"{path} is not JSON: {error}") from None
+    if not isinstance(results, dict) or "format" not in results:
+        raise CommandError(f"{path} does not hold benchmark results")
+    if results["format"] != FORMAT:
+        raise CommandError(f"{path} has format {results['format']!r}; this version reads {FORMAT}")
+    try:
+        _validate(results)
+    except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise CommandError(f"{path} is damaged: {error!r}") from None
+    return results
+
+
+def _validate(results: Record) -> None:
+    """Read every field that the table and the chart will."""
+    dict(results["environment"])
+    for case in results["cases"]:
+        if case["kind"] not in ("device", "host"):
+            continue  # from a later version
+        case_label(case)
+        float(case["bar"] or 0), float(case["memory_bar"] or 0)
+        for name, timing in timed(case).items():
+            float(timing["host_forward_us"] + timing["host_backward_us"])
+            if case["kind"] == "device":
+                share(case, name), float(timing["extra_bytes"]), case["floor"]["kind"]
+
+
+def label(op: str, shape: Sequence[int], dtype: str) -> str:
+    return f"{op} {'x'.join(map(str, shape))} {dtype}"
+
+
+def case_label(case: Record) -> str:
+    return label(case["op"], case["shape"], case["dtype"])
+
+
+def names(cases: Sequence[Record]) -> list[str]:
+    """Every implementation that appears, ours first."""
+    found = dict.fromkeys(name for case in cases for name in case["implementations"])
+    return sorted(found, key=lambda name: name != OURS)
+
+
+def timed(case: Record) -> Record:
+    return {name: t for name, t in case["implementations"].items() if "failed" not in t}
+
+
+def total_us(timing: Record) -> float:
+    return timing["forward_us"] + timing["backward_us"]
+
+
+def share(case: Record, name: str = OURS) -> float | None:
+    """Floor ÷ time, forward plus backward."""
+    timing = timed(case).get(name)
+    return None if timing is None else total_us(case["floor"]) / total_us(timing)
+
+
+def speedup(case: Record) -> float | None:
+    """The fastest peer's time ÷ ours, forward plus backward."""
+    times = {name: total_us(timing) for name, timing in timed(case).items()}
+    ours = times.pop(OURS, None)
+    return min(times.values()) / ours if ours and times else None
+
+
+def meets_bar(case: Record) -> bool:
+    reached = share(case)
+    if reached is None or reached < case["bar"]:
+        return False
+    return case["memory_bar"] is None or timed(case)[OURS]["extra_bytes"] <= case["memory_bar"]

@@ -1,0 +1,110 @@
+"""The cases to time, and the share of its floor that each should reach."""
+
+from dataclasses import dataclass
+
+from liger_ops.bench.ops import Shape
+from liger_ops.bench.results import label
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    shape: Shape
+    bar: float | None = None
+    """The target for floor ÷ time, forward plus backward."""
+    dtype: str = "bf16"
+    memory_bar: int | None = None
+    """The target for bytes above inputs and gradients."""
+    host: bool = False
+    """Time the host rather than the device."""
+
+    def __str__(self) -> str:
+        return label(self.op, self.shape, self.dtype)
+
+
+_LLAMA_HEADS = (4, 4096, 32, 8, 128)
+
+_OPS = [
+    Case("rms_norm", (16384, 4096), 0.90),
+    Case("rms_norm", (8192, 5120), 0.88),
+    Case("rms_norm", (16384, 1152), 0.75),
+    Case("rms_norm", (524288, 128), 0.90),
+    Case("rms_norm", (4096, 16384), 0.80),
+    Case("rms_norm", (1024, 65536), 0.55),
+    Case("layer_norm", (16384, 4096), 0.85),
+    Case("layer_norm", (8192, 5120), 0.82),
+    Case("layer_norm", (16384, 1152), 0.70),
+    Case("layer_norm", (4096, 16384), 0.70),
+    Case("poly_norm", (16384, 4096), 0.80),
+    Case("poly_norm", (4096, 16384), 0.65),
+    Case("swiglu", (8192, 14336), 1.00),
+    Case("geglu", (8192, 14336), 1.00),
+    Case("rope", _LLAMA_HEADS, 0.93),
+    Case("qwen2vl_mrope", _LLAMA_HEADS, 0.92),
+    Case("llama4_rope", _LLAMA_HEADS, 0.90),
+    Case("embedding", (128256, 4096, 16384), 0.70),
+    Case("tvd", (4096, 128256), 0.90),
+    Case("cross_entropy", (4096, 128256), 0.85),
+]
+
+_FUSED = [
+    *(Case("fused_add_rms_norm", (16384, width), 0.80) for width in (1152, 2048, 4096)),
+    *(
+        Case("qk_norm_rope", (4, 4096, *heads), 0.80)
+        for heads in ((32, 8, 128), (16, 8, 128), (8, 4, 256))
+    ),
+]
+
+_HEAD = [
+    Case("fused_linear_cross_entropy", shape, 1 / times_gemms, memory_bar=5 * 2**28)
+    for shape, times_gemms in (
+        ((8192, 2048, 128256), 1.15),
+        ((8192, 4096, 128256), 1.15),
+        ((8192, 1152, 262144), 1.20),
+        ((32768, 4096, 128256), 1.15),
+    )
+]
+
+# Head sizes and hidden sizes of open models, and one beyond them.
+_WIDTHS = (
+    *(64, 80, 128, 256, 576, 768, 896, 1024, 1152, 1536, 2048, 2304, 2560, 2880),
+    *(3072, 3584, 4096, 5120, 5376, 6144, 7168, 8192, 12288, 14336, 16384, 18432, 20000),
+)
+_ODD_HEADS = (
+    *((9, 3, 64), (14, 2, 64), (71, 1, 64), (16, 16, 72), (32, 32, 80), (32, 32, 96)),
+    *((12, 2, 128), (28, 4, 128), (40, 10, 128), (32, 8, 160), (8, 1, 256)),
+)
+_TYPICAL = {
+    "rms_norm": (8192, 4096),
+    "layer_norm": (8192, 4096),
+    "poly_norm": (8192, 4096),
+    "swiglu": (4096, 8192),
+    "geglu": (4096, 8192),
+    "rope": (2, 4096, 32, 8, 128),
+    "tvd": (2048, 32000),
+    "cross_entropy": (2048, 32000),
+}
+
+_SWEEP = [
+    # Every width gets the same number of elements, so that a cliff shows as a longer time.
+    *(
+        Case(op, (2**26 // width, width))
+        for op in ("rms_norm", "layer_norm", "poly_norm")
+        for width in _WIDTHS
+    ),
+    *(Case(op, (4, 4096, *heads)) for op in ("rope", "qk_norm_rope") for heads in _ODD_HEADS),
+    *(
+        Case(op, (times * shape[0], *shape[1:]), dtype=dtype)
+        for op, shape in _TYPICAL.items()
+        for times, dtype in ((1, "fp16"), (1, "bf16"), (10, "bf16"))
+    ),
+]
+
+SUITES = {
+    "ops": _OPS,
+    "fused": _FUSED,
+    "head": _HEAD,
+    "host": [Case("rms_norm", (8, 1024), host=True)],
+    "sweep": _SWEEP,
+}
+DEFAULT_SUITES = ("ops", "fused", "head", "host")

@@ -1,0 +1,169 @@
+"""Results as text or Markdown tables."""
+
+from collections.abc import Callable, Sequence
+from statistics import geometric_mean
+
+from liger_ops.bench.results import (
+    OURS,
+    Record,
+    case_label,
+    meets_bar,
+    names,
+    share,
+    speedup,
+    timed,
+    total_us,
+)
+
+Rows = list[list[str]]
+_NOISE = 0.03  # a case counts as lost when it is this much slower than a peer
+
+
+def _layout(rows: Rows, markdown: bool) -> str:
+    widths = [max(4, *map(len, column)) for column in zip(*rows, strict=True)]
+    padded = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows]
+    if not markdown:
+        return "\n".join("  ".join(row).rstrip() for row in padded)
+    padded.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
+    return "\n".join(f"| {' | '.join(row)} |" for row in padded)
+
+
+def _cells(case: Record, columns: Sequence[str], show: Callable[[Record], str]) -> list[str]:
+    timings = [case["implementations"].get(name) for name in columns]
+    return ["-" if t is None else "failed" if "failed" in t else show(t) for t in timings]
+
+
+def _number(value: float | None, template: str) -> str:
+    return "-" if value is None else template.format(value)
+
+
+def _passes(timing: Record) -> str:
+    return f"{timing['forward_us']:.0f}/{timing['backward_us']:.0f}"
+
+
+def _verdict(case: Record, bar: str) -> str:
+    if OURS not in case["implementations"]:
+        return bar
+    return f"{bar} {'met' if meets_bar(case) else 'MISSED'}"
+
+
+def _copy_rows(cases: Sequence[Record]) -> Rows:
+    columns = names(cases)
+    rows = [["Case", "floor", *columns, "share", "bar", "speedup"]]
+    for case in cases:
+        rows.append(
+            [
+                case_label(case),
+                _passes(case["floor"]),
+                *_cells(case, columns, _passes),
+                _number(share(case), "{:.1%}"),
+                _verdict(case, f"{case['bar']:.0%}") if case["bar"] else "-",
+                _number(speedup(case), "{:.2f}x"),
+            ]
+        )
+    return rows
+
+
+def _memory_rows(cases: Sequence[Record]) -> Rows:
+    columns = names(cases)
+    return [["Case", *columns]] + [
+        [case_label(case), *_cells(case, columns, lambda t: f"{t['extra_bytes'] / 2**20:.0f}")]
+        for case in cases
+    ]
+
+
+def _gemm_rows(cases: Sequence[Record]) -> Rows:
+    def show(timing: Record) -> str:
+        return f"{total_us(timing) / 1e3:.1f} / {timing['extra_bytes'] / 2**30:.2f}"
+
+    columns = names(cases)
+    rows = [["Case", "GEMMs", *columns, "ours/GEMMs", "bar", "speedup"]]
+    for case in cases:
+        reached, bar = share(case), "-"
+        if case["bar"]:
+            memory = f" / {case['memory_bar'] / 2**30:.2f}" if case["memory_bar"] else ""
+            bar = _verdict(case, f"{1 / case['bar']:.2f}x{memory}")
+        rows.append(
+            [
+                case_label(case).removeprefix(f"{case['op']} "),
+                f"{total_us(case['floor']) / 1e3:.1f}",
+                *_cells(case, columns, show),
+                _number(reached and 1 / reached, "{:.3f}x"),
+                bar,
+                _number(speedup(case), "{:.2f}x"),
+            ]
+        )
+    return rows
+
+
+def _host_rows(cases: Sequence[Record]) -> Rows:
+    def show(timing: Record) -> str:
+        forward = timing["host_forward_us"]
+        return f"{forward:.0f} / {forward + timing['host_backward_us']:.0f}"
+
+    columns = names(cases)
+    return [["Case", *columns]] + [[case_label(c), *_cells(c, columns, show)] for c in cases]
+
+
+def _summary(cases: Sequence[Record], kind: str) -> list[str]:
+    lines = []
+    if barred := [case for case in cases if case["bar"] and OURS in case["implementations"]]:
+        lines.append(f"{kind}: {sum(map(meets_bar, barred))} of {len(barred)} bars met.")
+    ratios = [(case_label(case), ratio) for case in cases if (ratio := speedup(case))]
+    if ratios:
+        mean = geometric_mean(ratio for _, ratio in ratios)
+        lines.append(
+            f"{kind}: {mean:.2f}x the speed of each case's fastest peer "
+            f"(geometric mean of {len(ratios)})."
+        )
+    lines += [
+        f"Lost: {name}, {1 / ratio - 1:.0%} slower than its fastest peer."
+        for name, ratio in ratios
+        if 1 / ratio > 1 + _NOISE
+    ]
+    return lines
+
+
+def render(results: Record, markdown: bool = False) -> str:
+    device = [case for case in results["cases"] if case["kind"] == "device"]
+    host = [case for case in results["cases"] if case["kind"] == "host"]
+    copies, gemms = (
+        [case for case in device if case["floor"] and case["floor"]["kind"] == kind]
+        for kind in ("copy", "gemm")
+    )
+    # What matters most comes last, where a terminal leaves it in view.
+    sections = [
+        ("Peak memory above inputs and gradients, MiB", _memory_rows, copies),
+        ("Host time of a call, µs, forward / forward + backward", _host_rows, host),
+        ("Device time, µs, forward/backward", _copy_rows, copies),
+        (
+            "Linear + cross entropy, forward + backward, ms / GiB above inputs and gradients",
+            _gemm_rows,
+            gemms,
+        ),
+    ]
+    blocks = [", ".join(f"{name} {value}" for name, value in results["environment"].items())]
+    for title, rows, cases in sections:
+        if cases:
+            blocks += [f"### {title}" if markdown else title, _layout(rows(cases), markdown)]
+
+    notes = _summary(copies, "Memory-bound ops") + _summary(gemms, "Linear + cross entropy")
+    notes += [
+        f"Failed: {name} on {case_label(case)}: {timing['failed']}"
+        for case in device + host
+        for name, timing in case["implementations"].items()
+        if name not in timed(case)
+    ]
+    if notes:
+        blocks.append("\n".join(f"- {note}" for note in notes))
+    return "\n\n".join(blocks)
+
+
+def progress_line(case: Record) -> str:
+    """One case in brief, as soon as it has been timed."""
+    columns = list(case["implementations"])
+    if case["kind"] == "host":
+        cells = _cells(case, columns, lambda t: f"{t['host_forward_us']:.0f}")
+    else:
+        cells = _cells(case, columns, _passes)
+    return ", ".join(f"{name} {cell}" for name, cell in zip(columns, cells, strict=True))

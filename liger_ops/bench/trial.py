@@ -1,0 +1,144 @@
+"""A case's inputs, one implementation run on them, and the check of its results."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from liger_ops.bench import peers
+from liger_ops.bench.ops import OPS, Maker
+from liger_ops.bench.suites import Case
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+# On the relative L2 error. Loose enough for a peer that sums in 16 bits; a wrong one is near 1.
+TOLERANCES = {"bf16": 5e-2, "fp16": 2e-2, "fp32": 2e-3}
+_LOSS_CHUNK_ROWS = 1024
+_ERROR_CHUNK_ELEMENTS = 2**26
+
+
+def _leaves(args: Sequence[Any]) -> list[Tensor]:
+    return [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
+
+
+def _as_list(results: Tensor | Sequence[Tensor]) -> list[Tensor]:
+    return [results] if isinstance(results, Tensor) else list(results)
+
+
+def _copy(arg: Any, dtype: torch.dtype | None = None) -> Any:
+    """A new leaf with the same strides, if `arg` is a floating tensor."""
+    if not isinstance(arg, Tensor) or not arg.is_floating_point():
+        return arg
+    return arg.detach().to(dtype or arg.dtype, copy=True).requires_grad_(arg.requires_grad)
+
+
+@dataclass
+class Inputs:
+    case: Case
+    args: list[Any]
+    upstream: list[Tensor]
+
+
+def make_inputs(case: Case, device: torch.device) -> Inputs:
+    torch.manual_seed(0)
+    op, make = OPS[case.op], Maker(device, DTYPES[case.dtype])
+    args = op.inputs(make, case.shape)
+    if op.row_args:
+        upstream = [torch.ones((), device=device)]  # as in loss.backward()
+    elif case.op == "embedding":
+        upstream = [make.normal(case.shape[2], case.shape[1])]
+    else:
+        # Each result has the shape, and gets a gradient in the layout, of one leading argument.
+        upstream = [torch.randn_like(arg) for arg in args[: op.results]]
+    return Inputs(case, args, upstream)
+
+
+class Trial:
+    """One implementation on one case. Each run is `prepare`, `forward`, then `backward`."""
+
+    def __init__(self, implementation: str, inputs: Inputs) -> None:
+        self._function = peers.build(implementation, inputs.case.op)
+        self._args, self._upstream = inputs.args, inputs.upstream
+        self._restore: list[tuple[Tensor, Tensor]] = []
+        if implementation == peers.LIGER_KERNEL:  # it overwrites inputs and upstream gradients
+            self._args = [_copy(arg) for arg in inputs.args]
+            self._upstream = [_copy(gradient) for gradient in inputs.upstream]
+            self._restore = [
+                *zip(_leaves(self._args), _leaves(inputs.args), strict=True),
+                *zip(self._upstream, inputs.upstream, strict=True),
+            ]
+        self.leaves = _leaves(self._args)
+        self.results: list[Tensor] = []
+        self.gradients: Sequence[Tensor] = ()
+
+    def prepare(self) -> None:
+        self.results, self.gradients = [], ()
+        with torch.no_grad():
+            for copy, original in self._restore:
+                copy.copy_(original)
+
+    def forward(self) -> None:
+        self.results = _as_list(self._function(*self._args))
+
+    def backward(self) -> None:
+        # Not retain_graph, which stops Inductor from reusing saved buffers, and not .backward(),
+        # whose accumulation into .grad can add a copy.
+        self.gradients = torch.autograd.grad(self.results, self.leaves, self._upstream)
+
+
+def expected(inputs: Inputs) -> list[Tensor]:
+    """The results and then the gradients of the eager formula, in fp32."""
+    op = OPS[inputs.case.op]
+    if op.row_args:
+        return _expected_loss(inputs)
+    args = [_copy(arg, torch.float32) for arg in inputs.args]
+    results = _as_list(op.eager(*args))
+    upstream = [gradient.float() for gradient in inputs.upstream]
+    gradients = torch.autograd.grad(results, _leaves(args), upstream)
+    return [tensor.detach() for tensor in (*results, *gradients)]
+
+
+def _expected_loss(inputs: Inputs) -> list[Tensor]:
+    """As `expected`, a few rows at a time, since fp32 logits can fill the card.
+
+    The inputs keep their dtype: the formulas upcast by themselves, after any GEMM.
+    """
+    op, total_rows = OPS[inputs.case.op], inputs.case.shape[0]
+    loss = torch.zeros_like(inputs.upstream[0])
+    sums = {
+        index: torch.zeros_like(arg, dtype=torch.float32)
+        for index, arg in enumerate(inputs.args)
+        if arg.requires_grad
+    }
+    for start in range(0, total_rows, _LOSS_CHUNK_ROWS):
+        rows = slice(start, start + _LOSS_CHUNK_ROWS)
+        args = [arg[rows] if i in op.row_args else arg for i, arg in enumerate(inputs.args)]
+        part = op.eager(*args) * (len(args[0]) / total_rows)
+        loss += part.detach()
+        for index, gradient in zip(sums, torch.autograd.grad(part, _leaves(args)), strict=True):
+            sums[index][rows if index in op.row_args else slice(None)].add_(gradient)
+    return [loss, *sums.values()]
+
+
+@torch.no_grad()
+def _relative_error(actual: Tensor, wanted: Tensor) -> Tensor:
+    if actual.shape != wanted.shape:
+        raise ValueError(f"shape {list(actual.shape)}, expected {list(wanted.shape)}")
+    actual, wanted = torch.atleast_1d(actual, wanted)
+    rows = max(1, _ERROR_CHUNK_ELEMENTS // wanted[0].numel())
+    pairs = zip(actual.split(rows), wanted.split(rows), strict=True)
+    distance = torch.stack([(a - w).norm() for a, w in pairs]).norm()
+    return distance / wanted.norm().clamp_min(1e-30)
+
+
+def largest_error(trial: Trial, wanted: list[Tensor]) -> float:
+    """Run once, and return the largest relative L2 error of any result or gradient."""
+    trial.prepare()
+    trial.forward()
+    count = len(trial.results)
+    # Results are compared first, because a peer's backward may overwrite them.
+    errors = [_relative_error(*pair) for pair in zip(trial.results, wanted[:count], strict=True)]
+    trial.backward()
+    errors += [_relative_error(*pair) for pair in zip(trial.gradients, wanted[count:], strict=True)]
+    return torch.stack(errors).max().item()
