@@ -1,0 +1,45 @@
+"""Fused Triton kernels for training language models, registered as `torch.ops.liger`."""
+
+from . import backend
+from .backend import implementation, use_reference
+from .functional import (
+    cross_entropy,
+    embedding,
+    fused_add_rms_norm,
+    fused_linear_cross_entropy,
+    geglu,
+    layer_norm,
+    llama4_rope,
+    poly_norm,
+    qk_norm_rope,
+    qwen2vl_mrope,
+    rms_norm,
+    rope,
+    swiglu,
+    tvd,
+)
+
+if backend.HAS_TRITON:
+    from . import kernels  # noqa: F401  (attaches the kernels to the ops)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "cross_entropy",
+    "embedding",
+    "fused_add_rms_norm",
+    "fused_linear_cross_entropy",
+    "geglu",
+    "implementation",
+    "layer_norm",
+    "llama4_rope",
+    "nn",
+    "poly_norm",
+    "qk_norm_rope",
+    "qwen2vl_mrope",
+    "rms_norm",
+    "rope",
+    "swiglu",
+    "tvd",
+    "use_reference",
+]

@@ -1,0 +1,1 @@
+"""Triton kernels. Importing this package attaches them to the ops."""

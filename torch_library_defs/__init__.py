@@ -1,0 +1,33 @@
+"""What each op under `torch.ops.liger` means: checks, reference, fake and autograd formula.
+
+Importing this package registers the ops. It needs only torch; `liger_ops` adds the Triton kernels.
+"""
+
+from . import (
+    compile_cache,
+    cross_entropy,
+    embedding,
+    gated,
+    layer_norm,
+    linear_cross_entropy,
+    poly_norm,
+    qk_norm_rope,
+    rms_norm,
+    rotary,
+    tvd,
+)
+
+__all__ = [
+    "cross_entropy",
+    "embedding",
+    "gated",
+    "layer_norm",
+    "linear_cross_entropy",
+    "poly_norm",
+    "qk_norm_rope",
+    "rms_norm",
+    "rotary",
+    "tvd",
+]
+
+compile_cache.tag_with_definitions()

@@ -1,0 +1,52 @@
+"""The gated activations: swiglu and geglu."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import checks
+from .gradients import define_backward
+from .op import Op
+from .precision import compute_dtype, promoted
+
+
+def check(gate: Tensor, up: Tensor) -> None:
+    checks.floating("gate", gate)
+    checks.twin("up", up, "gate", gate)
+
+
+def check_geglu(gate: Tensor, up: Tensor, approximate: str) -> None:
+    check(gate, up)
+    checks.one_of("approximate", approximate, ("tanh", "none"))
+
+
+def allocate(gate: Tensor, up: Tensor, *_: Any) -> Tensor:
+    return gate.new_empty(gate.shape, dtype=promoted(gate, up))
+
+
+def swiglu_reference(gate: Tensor, up: Tensor) -> Tensor:
+    wide = compute_dtype(gate, up)
+    return (F.silu(gate.to(wide)) * up.to(wide)).to(promoted(gate, up))
+
+
+def geglu_reference(gate: Tensor, up: Tensor, approximate: str) -> Tensor:
+    wide = compute_dtype(gate, up)
+    return (F.gelu(gate.to(wide), approximate=approximate) * up.to(wide)).to(promoted(gate, up))
+
+
+swiglu = Op(
+    "swiglu(Tensor gate, Tensor up) -> Tensor",
+    check=check,
+    allocate=allocate,
+    reference=swiglu_reference,
+)
+swiglu_backward = define_backward(swiglu, wrt=("gate", "up"))
+
+geglu = Op(
+    'geglu(Tensor gate, Tensor up, str approximate="tanh") -> Tensor',
+    check=check_geglu,
+    allocate=allocate,
+    reference=geglu_reference,
+)
+geglu_backward = define_backward(geglu, wrt=("gate", "up"))

@@ -1,0 +1,159 @@
+"""Backward ops and autograd formulas.
+
+A backward op takes the results' gradients, then `needs`, then what the forward saved. Bit i of
+`needs` asks for its i-th result; the others are None and cost nothing. It is an int because
+DTensor's rule cache ignores bools.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import checks
+from .op import Op, as_tuple, autograd_restored, in_forward_ad
+
+Gradients = tuple[Tensor | None, ...]
+
+
+def needs_of(ctx: Any, positions: Sequence[int]) -> int:
+    # needs_input_grad stops short when trailing arguments equal their defaults.
+    asked = ctx.needs_input_grad
+    return sum(1 << bit for bit, at in enumerate(positions) if at < len(asked) and asked[at])
+
+
+def allocate_needed(needs: int, *inputs: Tensor | None) -> Gradients:
+    return tuple(
+        like.new_empty(like.shape) if needs >> bit & 1 and like is not None else None
+        for bit, like in enumerate(inputs)
+    )
+
+
+def in_positions(ctx: Any, positions: Sequence[int], gradients: Sequence[Any]) -> Gradients:
+    """One entry for each argument that autograd saw."""
+    placed = dict(zip(positions, gradients, strict=True))
+    return tuple(placed.get(at) for at in range(len(ctx.needs_input_grad)))
+
+
+def save_arguments(ctx: Any, args: Sequence[Any]) -> None:
+    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in args))
+    ctx.options = [None if isinstance(value, Tensor) else value for value in args]
+
+
+def saved_arguments(ctx: Any) -> list[Any]:
+    """Call once per backward: checkpointing hands each saved tensor out only once."""
+    pairs = zip(ctx.saved_tensors, ctx.options, strict=True)
+    return [option if tensor is None else tensor for tensor, option in pairs]
+
+
+def call_backward(op: Op, *args: Any) -> Any:
+    # Grad mode is on in a backward pass only when that pass is itself to be differentiated.
+    return op.decomposed(*args) if torch.is_grad_enabled() else op(*args)
+
+
+def differentiate(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    positions: Sequence[int],
+    needs: int,
+    grads: Sequence[Tensor | None],
+) -> Gradients:
+    """The gradients of `function(*args)`, themselves differentiable where grad mode is on."""
+    wanted = [at for bit, at in enumerate(positions) if needs >> bit & 1 and args[at] is not None]
+    given = [index for index, grad in enumerate(grads) if grad is not None]
+    if not wanted:
+        return (None,) * len(positions)
+
+    def of_wanted(*tensors: Tensor) -> tuple[Tensor, ...]:
+        replaced = dict(zip(wanted, tensors, strict=True))
+        results = as_tuple(function(*(replaced.get(at, value) for at, value in enumerate(args))))
+        return tuple(results[index] for index in given)
+
+    primals, cotangents = [args[at] for at in wanted], tuple(grads[index] for index in given)
+    if torch._C._are_functorch_transforms_active() or in_forward_ad():
+        found = torch.func.vjp(of_wanted, *primals)[1](cotangents)
+    else:
+        found = _autograd_vjp(of_wanted, primals, cotangents)
+    by_position = dict(zip(wanted, found, strict=True))
+    return tuple(by_position.get(at) for at in positions)
+
+
+def _autograd_vjp(
+    function: Callable[..., tuple[Tensor, ...]], primals: list[Tensor], cotangents: Sequence[Any]
+) -> tuple[Tensor, ...]:
+    # Unlike torch.func.vjp, this works under the saved-tensor hooks of checkpointing.
+    create_graph = torch.is_grad_enabled() and any(
+        tensor.requires_grad for tensor in (*primals, *cotangents)
+    )
+    with autograd_restored(), torch.enable_grad():
+        # A fresh alias each, or an input that is computed from another would be counted twice.
+        inputs = [
+            tensor.view_as(tensor)
+            if create_graph and tensor.requires_grad
+            else tensor.detach().requires_grad_()
+            for tensor in primals
+        ]
+        pairs = zip(function(*inputs), cotangents, strict=True)
+        results, grads = zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
+        return torch.autograd.grad(
+            results, inputs, grads, create_graph=create_graph, materialize_grads=True
+        )
+
+
+def define_backward(
+    forward: Op,
+    *,
+    wrt: Sequence[str],
+    grads: Sequence[str] = ("grad",),
+    result_shape: Callable[..., Sequence[int]] | None = None,
+    allocate: Callable[..., Gradients] = allocate_needed,
+    linear: bool = False,
+) -> Op:
+    """Defines `<op>_backward` and the autograd formula for an op that saves only its inputs.
+
+    Args:
+        wrt: the inputs that have gradients.
+        grads: a name for each result's gradient.
+        result_shape: from the forward's arguments. By default result i has the shape of input i.
+        allocate: `allocate(needs, *those inputs)` returns their gradients, uninitialised.
+        linear: the first inputs, one for each result, enter linearly. Their gradients do not depend
+            on their values, so they are saved only when another input needs a gradient.
+    """
+    positions = [forward.argument_names.index(name) for name in wrt]
+    count = len(grads)
+
+    def check(*all_args: Any) -> None:
+        args = all_args[count + 1 :]
+        forward.check(*args)
+        for index, name in enumerate(grads):
+            shape = args[index].shape if result_shape is None else result_shape(*args)
+            checks.gradient(name, all_args[index], shape, args[0])
+
+    def allocate_gradients(*all_args: Any) -> Gradients:
+        return allocate(all_args[count], *[all_args[count + 1 + at] for at in positions])
+
+    def reference(*all_args: Any) -> Gradients:
+        given, needs, args = all_args[:count], all_args[count], all_args[count + 1 :]
+        return differentiate(forward.reference, args, positions, needs, given)
+
+    arguments = forward.schema[len(forward.name) + 1 : forward.schema.rindex(") ->")]
+    backward = Op(
+        f"{forward.name}_backward({''.join(f'Tensor {name}, ' for name in grads)}int needs, "
+        f"{arguments}) -> ({', '.join('Tensor?' for _ in wrt)})",
+        check=check,
+        allocate=allocate_gradients,
+        reference=reference,
+    )
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.needs = needs_of(ctx, positions)
+        ctx.stand_ins = count if linear and not ctx.needs >> count else 0
+        save_arguments(ctx, inputs[ctx.stand_ins :])
+
+    def formula(ctx: Any, *given: Tensor) -> Gradients:
+        args = (*given[: ctx.stand_ins], *saved_arguments(ctx))
+        return in_positions(ctx, positions, call_backward(backward, *given, ctx.needs, *args))
+
+    forward.definition.register_autograd(formula, setup_context=setup_context)
+    return backward

@@ -1,0 +1,41 @@
+"""layer_norm."""
+
+from typing import Any
+
+from torch import Tensor
+
+from . import checks
+from .gradients import define_backward
+from .op import Op
+from .precision import compute_dtype
+from .rms_norm import normalized
+
+
+def check(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> None:
+    checks.rows("x", x)
+    checks.per_channel("weight", weight, "x", x)
+    checks.per_channel("bias", bias, "x", x)
+    checks.not_negative("eps", eps)
+
+
+def allocate(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def reference(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    wide = x.to(compute_dtype(x, weight, bias))
+    y = normalized(wide - wide.mean(-1, keepdim=True), eps)
+    if weight is not None:
+        y = y * weight.to(y.dtype)
+    if bias is not None:
+        y = y + bias.to(y.dtype)
+    return y.to(x.dtype)
+
+
+layer_norm = Op(
+    "layer_norm(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1e-05) -> Tensor",
+    check=check,
+    allocate=allocate,
+    reference=reference,
+)
+layer_norm_backward = define_backward(layer_norm, wrt=("x", "weight", "bias"))

@@ -1,0 +1,170 @@
+"""Registration: turns a schema and a few plain functions into a `torch.library.custom_op`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .checks import ArgumentError
+
+NAMESPACE = "liger"
+LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
+
+# The key that the dispatcher visits first, and only, while a torch.func transform is active.
+_TRANSFORM_KEY = "FuncTorchDynamicLayerFrontMode"
+
+
+def as_tuple(results: Any) -> tuple[Any, ...]:
+    return tuple(results) if isinstance(results, (tuple, list)) else (results,)
+
+
+def in_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+class Signature:
+    """An op's name and arguments, and the check that every way of calling it goes through."""
+
+    def __init__(self, schema: str, check: Callable[..., None], public_name: str | None) -> None:
+        parsed = torch._C.parse_schema(schema)
+        self.schema = schema
+        self.name = parsed.name
+        self.public_name = public_name or parsed.name
+        self.argument_names = tuple(argument.name for argument in parsed.arguments)
+        self.check = check
+        self._defaults = tuple(argument.default_value for argument in parsed.arguments)
+
+    def checked(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """All the arguments, checked: the dispatcher drops trailing ones that equal the default."""
+        args += self._defaults[len(args) :]
+        try:
+            self.check(*args)
+        except ArgumentError as error:
+            raise error.for_op(self.public_name) from None
+        return args
+
+
+class Op(Signature):
+    """An opaque op. Each of its functions takes all of the schema's arguments, in order.
+
+    Args:
+        schema: `name(arguments) -> results`.
+        check: raises `ArgumentError` from shapes, dtypes, devices and options alone.
+        allocate: returns the results, uninitialised. The fake and every kernel share it, so their
+            strides cannot differ.
+        reference: the op in differentiable PyTorch.
+        check_values: raises on a bad index. It runs only on CPU, where reading one costs no sync.
+        kernel: `kernel(results, *arguments)` fills the results on any device. By default it copies
+            the reference's.
+        public_name: the op to name in errors, when this one is an inner part of it.
+    """
+
+    def __init__(
+        self,
+        schema: str,
+        *,
+        check: Callable[..., None],
+        allocate: Callable[..., Any],
+        reference: Callable[..., Any],
+        check_values: Callable[..., None] | None = None,
+        kernel: Callable[..., None] | None = None,
+        public_name: str | None = None,
+    ) -> None:
+        super().__init__(schema, check, public_name)
+        self.allocate = allocate
+        self.reference = reference
+        self.check_values = check_values
+        self.portable_kernel = kernel or self._copy_reference
+        self.definition = torch.library.custom_op(
+            f"{NAMESPACE}::{self.name}",
+            self._body(self.portable_kernel),
+            mutates_args=(),
+            schema=schema.removeprefix(self.name),
+        )
+        self.definition.register_fake(lambda *args: allocate(*self.checked(args)))
+        self.overload = getattr(getattr(torch.ops, NAMESPACE), self.name).default
+        # A custom op has no forward-mode formula, and torch.func.jvp would take that for zero.
+        LIBRARY.impl(self.name, self.decomposed, _TRANSFORM_KEY)
+
+    def __call__(self, *args: Any) -> Any:
+        if in_forward_ad():
+            return self.decomposed(*args)
+        return self.overload(*args)
+
+    def decomposed(self, *args: Any) -> Any:
+        """The op as the plain PyTorch ops of its reference, which every transform understands."""
+        return self.reference(*self.checked(args))
+
+    def register_kernel(self, device_type: str, kernel: Callable[..., None]) -> None:
+        """Has `kernel(results, *arguments)` fill the results for tensors of one device type."""
+        self.definition.register_kernel(device_type, self._body(kernel))
+
+    def _body(self, kernel: Callable[..., None]) -> Callable[..., Any]:
+        def body(*args: Any) -> Any:
+            args = self.checked(args)
+            if in_forward_ad():
+                self._refuse_tangents(args)
+            if self.check_values is not None:
+                try:
+                    self.check_values(*args)
+                except ArgumentError as error:
+                    raise error.for_op(self.public_name) from None
+            results = self.allocate(*args)
+            kernel(results, *args)
+            return results
+
+        return body
+
+    def _copy_reference(self, results: Any, *args: Any) -> None:
+        for result, value in zip(as_tuple(results), as_tuple(self.reference(*args)), strict=True):
+            if result is not None:
+                result.copy_(value)
+
+    def _refuse_tangents(self, args: tuple[Any, ...]) -> None:
+        for name, value in zip(self.argument_names, args, strict=True):
+            if isinstance(value, Tensor) and _has_tangent(value):
+                raise NotImplementedError(
+                    f"{self.public_name}: {name} is a dual tensor, and torch.ops.liger has no "
+                    f"forward-mode formula; call liger_ops.{self.public_name} or use torch.func.jvp"
+                )
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    with autograd_restored():
+        return forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def autograd_restored() -> Any:
+    """A context that lifts the dispatcher's ban on autograd inside an op's body."""
+    key = torch._C.DispatchKey
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for allowed in (
+        key.AutogradFunctionality,
+        key.AutogradOther,
+        key.AutogradNestedTensor,
+        key.ADInplaceOrView,
+    ):
+        excluded = excluded.remove(allowed)
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+
+
+class Composite(Signature):
+    """A public op made of other ops, which autograd and the compiler see in its place."""
+
+    def __init__(
+        self, schema: str, *, check: Callable[..., None], body: Callable[..., Any]
+    ) -> None:
+        super().__init__(schema, check, None)
+        self.body = body
+        LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        for key in ("CompositeImplicitAutograd", _TRANSFORM_KEY):
+            LIBRARY.impl(self.name, self.decomposed, key)
+        self.overload = getattr(getattr(torch.ops, NAMESPACE), self.name).default
+
+    def __call__(self, *args: Any) -> Any:
+        return self.overload(*args)
+
+    def decomposed(self, *args: Any) -> Any:
+        return self.body(*self.checked(args))

@@ -1,0 +1,37 @@
+"""poly_norm (arXiv 2411.03884)."""
+
+from torch import Tensor
+
+from . import checks
+from .gradients import define_backward
+from .layer_norm import allocate
+from .op import Op
+from .precision import compute_dtype
+from .rms_norm import normalized
+
+
+def check(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> None:
+    checks.rows("x", x)
+    checks.companion("weight", weight, x)
+    checks.shape("weight", weight, (3,), "the powers 3, 2 and 1")
+    checks.companion("bias", bias, x)
+    if bias.dim() > 1 or bias.numel() != 1:
+        checks.reject("bias", "have shape () or (1,)", bias.shape)
+    checks.not_negative("eps", eps)
+
+
+def reference(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    dtype = compute_dtype(x, weight, bias)
+    wide, y = x.to(dtype), bias.to(dtype)
+    for power, coefficient in zip((3, 2, 1), weight.to(dtype).unbind(), strict=True):
+        y = y + coefficient * normalized(wide**power, eps)
+    return y.to(x.dtype)
+
+
+poly_norm = Op(
+    "poly_norm(Tensor x, Tensor weight, Tensor bias, float eps=1e-06) -> Tensor",
+    check=check,
+    allocate=allocate,
+    reference=reference,
+)
+poly_norm_backward = define_backward(poly_norm, wrt=("x", "weight", "bias"))

@@ -1,0 +1,26 @@
+"""The dtype that arithmetic runs in: fp32, or fp64 when any operand is."""
+
+import torch
+from torch import Tensor
+
+
+def compute_dtype(*tensors: Tensor | None) -> torch.dtype:
+    for tensor in tensors:
+        if tensor is not None and tensor.dtype is torch.float64:
+            return torch.float64
+    return torch.float32
+
+
+def promoted(first: Tensor, second: Tensor | None) -> torch.dtype:
+    if second is None or second.dtype is first.dtype:
+        return first.dtype
+    return torch.promote_types(first.dtype, second.dtype)
+
+
+def rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
+    """`value` rounded to `dtype` but kept in its own, with a gradient that is not rounded."""
+    if value.dtype is dtype:
+        return value
+    plain = value.detach()
+    # A gradient rounded to fp16 half-way could overflow under a loss scale.
+    return plain.to(dtype).to(value.dtype) + (value - plain).nan_to_num()

@@ -1,0 +1,195 @@
+"""The rotary embeddings: rope, llama4_rope and qwen2vl_mrope."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import checks
+from .gradients import Gradients, allocate_needed, define_backward
+from .op import Op
+from .precision import compute_dtype
+
+Pair = tuple[Tensor, Tensor]
+GRADS = ("grad_q", "grad_k")
+
+
+def empty_in_order_of(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A dense tensor whose dimensions lie in memory in the order of x's.
+
+    `empty_like` would do, but its fake and real forms place expanded dimensions differently.
+    """
+    sizes, strides = x.shape, x.stride()
+    # Dimensions that take no room say nothing about order, and stay where they are.
+    slots = [dim for dim in range(4) if sizes[dim] != 1 and strides[dim] != 0]
+    order = [0, 1, 2, 3]
+    for slot, dim in zip(slots, sorted(slots, key=strides.__getitem__, reverse=True), strict=True):
+        order[slot] = dim
+    dense, step = [0, 0, 0, 0], 1
+    for dim in reversed(order):
+        dense[dim] = step
+        step = step * sizes[dim]
+    return x.new_empty_strided(sizes, dense, dtype=dtype)
+
+
+def allocate(q: Tensor, k: Tensor, *_: Any) -> Pair:
+    return empty_in_order_of(q, q.dtype), empty_in_order_of(k, k.dtype)
+
+
+def allocate_gradients(needs: int, q: Tensor, k: Tensor, *others: Tensor | None) -> Gradients:
+    return (
+        empty_in_order_of(q, q.dtype) if needs & 1 else None,
+        empty_in_order_of(k, k.dtype) if needs & 2 else None,
+        *allocate_needed(needs >> 2, *others),
+    )
+
+
+def check_heads(q: Tensor, k: Tensor, heads_dim: int) -> tuple[int, int, int]:
+    """Returns the batch size, the sequence length and the head size."""
+    checks.one_of("unsqueeze_dim", heads_dim, (1, 2))
+    layout = "[B, H, S, D]" if heads_dim == 1 else "[B, S, H, D]"
+    checks.floating("q", q)
+    checks.rank("q", q, 4, layout)
+    checks.companion("k", k, q)
+    checks.rank("k", k, 4, layout)
+    q_shape, k_shape, seq_dim = q.shape, k.shape, 3 - heads_dim
+    if k_shape[0] != q_shape[0] or k_shape[seq_dim] != q_shape[seq_dim] or k_shape[3] != q_shape[3]:
+        checks.reject("k", f"match q {tuple(q_shape)} in B, S and D of {layout}", k_shape)
+    return q_shape[0], q_shape[seq_dim], q_shape[3]
+
+
+def _covers_tokens(leading: Sequence[int], batch: int, seq: int) -> bool:
+    return len(leading) == 2 and (leading[0] == batch or leading[0] == 1) and leading[1] == seq
+
+
+def check_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_dim: int, *_: Any) -> None:
+    batch, seq, head_size = check_heads(q, k, heads_dim)
+    checks.companion("cos", cos, q)
+    shape = cos.shape
+    if not (shape[0] == seq if len(shape) == 2 else _covers_tokens(shape[:-1], batch, seq)):
+        checks.reject("cos", f"have shape [S, R] or [1 or B, S, R] with B={batch}, S={seq}", shape)
+    if shape[-1] % 2 != 0 or shape[-1] > head_size:
+        checks.reject("cos", f"have an even last dimension of at most D={head_size}", shape)
+    checks.twin("sin", sin, "cos", cos)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, heads_dim: int, interleaved: bool) -> Tensor:
+    dtype = compute_dtype(x, cos, sin)
+    cos, sin = (
+        (table if table.dim() == 3 else table[None]).to(dtype).unsqueeze(heads_dim)
+        for table in (cos, sin)
+    )
+    width = cos.shape[-1]
+    turning = x[..., :width].to(dtype)
+    if interleaved:
+        turned = torch.stack((-turning[..., 1::2], turning[..., 0::2]), dim=-1).flatten(-2)
+    else:
+        turned = torch.cat((-turning[..., width // 2 :], turning[..., : width // 2]), dim=-1)
+    return torch.cat(((turning * cos + turned * sin).to(x.dtype), x[..., width:]), dim=-1)
+
+
+def rope_reference(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_dim: int, interleaved: bool
+) -> Pair:
+    # Widened once, so that the tables' gradients from q and from k are added before rounding.
+    dtype = compute_dtype(q, k, cos, sin)
+    cos, sin = cos.to(dtype), sin.to(dtype)
+    return rotate(q, cos, sin, heads_dim, interleaved), rotate(k, cos, sin, heads_dim, interleaved)
+
+
+rope = Op(
+    "rope(Tensor q, Tensor k, Tensor cos, Tensor sin, int unsqueeze_dim=1, bool interleaved=False)"
+    " -> (Tensor, Tensor)",
+    check=check_rope,
+    allocate=allocate,
+    reference=rope_reference,
+)
+rope_backward = define_backward(
+    rope, grads=GRADS, wrt=("q", "k", "cos", "sin"), allocate=allocate_gradients, linear=True
+)
+
+
+def check_llama4(q: Tensor, k: Tensor, freqs_cis: Tensor) -> None:
+    batch, seq, head_size = check_heads(q, k, 2)
+    if head_size % 2 != 0:
+        checks.reject("q", "have an even head size", q.shape)
+    if freqs_cis.dtype in (torch.complex64, torch.complex128):
+        checks.on_device("freqs_cis", freqs_cis, q)
+        width = head_size // 2
+    elif freqs_cis.dtype in checks.FLOATS:
+        checks.on_device("freqs_cis", freqs_cis, q)
+        width = head_size
+    else:
+        checks.reject("freqs_cis", "be complex64, complex128 or float", freqs_cis.dtype, TypeError)
+    shape = freqs_cis.shape
+    if len(shape) == 2:
+        covered = shape[0] >= seq or shape[0] == 1
+    else:
+        covered = _covers_tokens(shape[:-1], batch, seq) or _covers_tokens(shape[:-1], batch, 1)
+    if not covered or shape[-1] != width:
+        layouts = f"[1 or at least S, {width}] or [1 or B, 1 or S, {width}]"
+        checks.reject("freqs_cis", f"have shape {layouts} with B={batch}, S={seq}", shape)
+
+
+def llama4_reference(q: Tensor, k: Tensor, freqs_cis: Tensor) -> Pair:
+    table = freqs_cis[: q.shape[1]] if freqs_cis.dim() == 2 else freqs_cis
+    if table.is_complex():
+        parts = (table.real, table.imag)
+    else:
+        table, half = table.to(compute_dtype(q, k, table)), table.shape[-1] // 2
+        parts = (table[..., :half], table[..., half:])
+    cos, sin = (torch.stack((part, part), dim=-1).flatten(-2) for part in parts)
+    return rope_reference(q, k, cos, sin, 2, True)
+
+
+llama4_rope = Op(
+    "llama4_rope(Tensor q, Tensor k, Tensor freqs_cis) -> (Tensor, Tensor)",
+    check=check_llama4,
+    allocate=allocate,
+    reference=llama4_reference,
+)
+llama4_rope_backward = define_backward(
+    llama4_rope, grads=GRADS, wrt=("q", "k", "freqs_cis"), allocate=allocate_gradients, linear=True
+)
+
+
+def check_mrope(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, sections: Sequence[int], heads_dim: int
+) -> None:
+    batch, seq, head_size = check_heads(q, k, heads_dim)
+    checks.companion("cos", cos, q)
+    shape = cos.shape
+    if not (_covers_tokens(shape[1:-1], batch, seq) and shape[0] == 3 and shape[3] == head_size):
+        sizes = f"B={batch}, S={seq}, D={head_size}"
+        checks.reject("cos", f"have shape [3, 1 or B, S, D] with {sizes}", shape)
+    checks.twin("sin", sin, "cos", cos)
+    if len(sections) != 3 or any(size < 0 for size in sections) or 2 * sum(sections) != head_size:
+        expected = f"be three sizes that sum to half of the head size {head_size}"
+        checks.reject("mrope_section", expected, list(sections))
+
+
+def mrope_reference(
+    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, sections: Sequence[int], heads_dim: int
+) -> Pair:
+    def mixed(table: Tensor) -> Tensor:
+        pieces = table.split([*sections, *sections], dim=-1)
+        return torch.cat([piece[index % 3] for index, piece in enumerate(pieces)], dim=-1)
+
+    return rope_reference(q, k, mixed(cos), mixed(sin), heads_dim, False)
+
+
+qwen2vl_mrope = Op(
+    "qwen2vl_mrope(Tensor q, Tensor k, Tensor cos, Tensor sin, SymInt[] mrope_section, "
+    "int unsqueeze_dim=1) -> (Tensor, Tensor)",
+    check=check_mrope,
+    allocate=allocate,
+    reference=mrope_reference,
+)
+qwen2vl_mrope_backward = define_backward(
+    qwen2vl_mrope,
+    grads=GRADS,
+    wrt=("q", "k", "cos", "sin"),
+    allocate=allocate_gradients,
+    linear=True,
+)
