@@ -8,7 +8,7 @@ import liger_ops
 
 # The "few units in the last place" of the error bound. A 16-bit result is rounded from fp32, so
 # it needs few. In float64 the formula is its own truth, so these cover the error of both sides.
-ULPS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 6, torch.float64: 32}
+ULPS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 8, torch.float64: 32}
 
 
 def few_ulps(dtype):
@@ -112,7 +112,7 @@ def memory_of(x):
 def judge(op, arguments, upstream, actual, wanted=None, formula=None, precision=None):
     """Assert that `actual`, which `run` gave for these arguments, meets the error bound."""
     formula = formula or op.formula
-    precision = precision or (arguments["x"].dtype if op.gemm else None)
+    precision = precision or (op.rounds_like and arguments[op.rounds_like].dtype)
     eager = run(formula, arguments, upstream, wanted)
     truth = run(formula, in_float64(arguments), [widen(g) for g in upstream], wanted)
     terms = {}

@@ -35,8 +35,11 @@ class Op:
     bad: tuple[Bad, ...]
     # Results keep the order of their input's dimensions in memory.
     rotary: bool = False
-    # The op holds a GEMM: its operands share a dtype, and all its results inherit that precision.
+    # The op holds a GEMM, whose operands share a dtype.
     gemm: bool = False
+    # The argument to whose dtype the op may round between its stages. Wider results are no more
+    # precise than that.
+    rounds_like: str | None = None
     # The argument of a loss that weighs its classes.
     class_weights: str | None = None
 
@@ -158,9 +161,12 @@ def _cross_entropy(m, batch, seq, width, weighted, **options):
 
 
 def _fused_linear_cross_entropy(m, batch, seq, width, hidden, biased, weighted, **options):
+    x, weight = m.activation(batch, seq, hidden), m.activation(width, hidden, std=hidden**-0.5)
+    if weight.stride(0) == 0:  # With equal rows, the gradient of x is only rounding error.
+        weight = weight + m.activation(width * hidden, std=hidden**-0.5).view(width, hidden)
     return dict(
-        x=m.activation(batch, seq, hidden),
-        weight=m.activation(width, hidden, std=hidden**-0.5),
+        x=x,
+        weight=weight,
         target=m.indices(batch, seq, size=width, ignore_index=options["ignore_index"]),
         bias=m.activation(width) if biased else None,
         ce_weight=_class_weights(m, width, weighted),
@@ -305,6 +311,7 @@ OPS = (
         dict(ROPE, **{**RMS, "casting_mode": ("llama", "gemma", "none", "llama")}),
         (*BAD_ROPE, Bad("k_weight", _narrower), Bad("casting_mode", "qwen")),
         rotary=True,
+        rounds_like="q",
     ),
     Op(
         "cross_entropy",
@@ -325,6 +332,7 @@ OPS = (
         ),
         (*BAD_LOSS, Bad("bias", _narrower), Bad("ce_weight", _narrower), Bad("memory_budget", 0)),
         gemm=True,
+        rounds_like="x",
         class_weights="ce_weight",
     ),
 )

@@ -212,6 +212,19 @@ def test_weight_gradient_error_does_not_grow_with_chunks(
     assert count_gemms(lambda: FUSED.function(**arguments)) == chunks
     check(FUSED, arguments)
 
+    # The bound's units in the last place would hide dozens of roundings, so allow an eighth of one.
+    upstream = Maker(device, seed=1).upstream([FUSED.formula(**arguments)])
+    ours, eager, truth = (
+        run(function, inputs, upstream, ["weight"])["gradient of weight"].double()
+        for function, inputs in [
+            (FUSED.function, arguments),
+            (FUSED.formula, arguments),
+            (FUSED.formula, in_float64(arguments)),
+        ]
+    )
+    slack = torch.finfo(maker.dtype).eps / 8 * truth.abs().mean()
+    assert (ours - truth).abs().mean() <= 2 * (eager - truth).abs().mean() + slack
+
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("reduction", ["mean", "none"])

@@ -1,6 +1,9 @@
 """Which implementation runs, and the switch between them."""
 
 import pytest
+from checks import run
+from inputs import Maker
+from op_table import each_op
 
 import liger_ops
 
@@ -28,3 +31,38 @@ def test_switch_as_a_plain_call(kernels, device):
     finally:
         liger_ops.use_reference(False)
     assert liger_ops.implementation(device) != "reference"
+
+
+@pytest.fixture
+def interpreter(kernels, device):
+    """The class whose `run` launches a kernel in Triton's interpreter."""
+    if liger_ops.implementation(device) != "triton-interpreter":
+        pytest.skip("watches Triton's interpreter, which is off")
+    from triton.runtime.interpreter import InterpretedFunction
+
+    return InterpretedFunction
+
+
+@each_op()
+def test_both_passes_launch_kernels_unless_switched(op, interpreter, monkeypatch):
+    launches, launch = [], interpreter.run
+    monkeypatch.setattr(interpreter, "run", lambda *a, **k: launches.append(a) or launch(*a, **k))
+
+    def count(wanted):
+        launches.clear()
+        run(op.function, op.sample(Maker("cpu")), wanted=wanted)
+        return len(launches)
+
+    assert 0 < count(wanted=[]) < count(wanted=None)
+    with liger_ops.use_reference():
+        assert count(wanted=None) == 0
+
+
+@each_op()
+def test_a_failing_kernel_does_not_fall_back(op, interpreter, monkeypatch):
+    def fail(*args, **kwargs):
+        raise RuntimeError("the launch failed")
+
+    monkeypatch.setattr(interpreter, "run", fail)
+    with pytest.raises(RuntimeError, match="the launch failed"):
+        op.function(**op.sample(Maker("cpu")))
