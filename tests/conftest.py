@@ -11,18 +11,15 @@ import tempfile
 
 import pytest
 import torch
-import torch._inductor.config
 from hypothesis import HealthCheck, Phase, settings
 
 HAS_GPU = torch.cuda.is_available()
 
-# Triton reads this when a kernel is defined, so it must precede the import of liger_ops.
+# Triton reads this when a kernel is defined, so it must precede any import of Triton.
 if not HAS_GPU:
     os.environ.setdefault("TRITON_INTERPRET", "1")
 # Every xdist worker would otherwise start a pool of compilers as large as the machine.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
-# Probing the CPU's vector instructions takes 15 s with a cold cache, and tests nothing of ours.
-torch._inductor.config.cpp.vec_isa_ok = False
 # cuBLAS may otherwise sum in 16 bits for some shapes and strides, and not for eager's.
 torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
@@ -46,6 +43,10 @@ pytest.register_assert_rewrite("checks")
 
 
 def pytest_configure(config):
+    from torch._inductor import config as inductor  # imports Triton, so it cannot come earlier
+
+    # Probing the CPU's vector instructions takes 15 s with a cold cache, and tests nothing of ours.
+    inductor.cpp.vec_isa_ok = False
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
     if hasattr(config, "workerinput"):
         torch.set_num_threads(1)
