@@ -1,6 +1,6 @@
 """Fused Triton kernels for training language models, registered as `torch.ops.liger`."""
 
-from . import backend
+from . import backend, nn
 from .backend import implementation, use_reference
 from .functional import (
     cross_entropy,

@@ -22,7 +22,8 @@ def _interpreting() -> bool:
 
 # Triton decides when a kernel is defined, so later changes to the environment have no effect.
 INTERPRETING = _interpreting()
-_KERNEL_DEVICES = () if not HAS_TRITON else ("cuda", "cpu") if INTERPRETING else ("cuda",)
+_device_types: list[str] = [] if not HAS_TRITON else ["cuda", "cpu"] if INTERPRETING else ["cuda"]
+_kernels: dict[Op, Callable[..., None]] = {}
 
 # Not thread-local: autograd runs backward on threads of its own.
 _reference = os.environ.get("LIGER_OPS_REFERENCE", "0") not in ("", "0")
@@ -50,7 +51,7 @@ class use_reference:
 
 def implementation(device: torch.device | str) -> str:
     """What runs for tensors on `device`: "triton", "triton-interpreter" or "reference"."""
-    if _reference or torch.device(device).type not in _KERNEL_DEVICES:
+    if _reference or torch.device(device).type not in _device_types:
         return "reference"
     return "triton-interpreter" if INTERPRETING else "triton"
 
@@ -60,11 +61,20 @@ def kernel_for(*ops: Op) -> Callable[[Callable[..., None]], Callable[..., None]]
 
     def attach(kernel: Callable[..., None]) -> Callable[..., None]:
         for op in ops:
-            for device_type in _KERNEL_DEVICES:
-                op.register_kernel(device_type, _switchable(kernel, op.portable_kernel))
+            _kernels[op] = _switchable(kernel, op.portable_kernel)
+            for device_type in _device_types:
+                op.register_kernel(device_type, _kernels[op])
         return kernel
 
     return attach
+
+
+def serve(device_type: str) -> None:
+    """Runs the Triton kernels for one more type of device."""
+    if device_type not in _device_types:
+        _device_types.append(device_type)
+        for op, kernel in _kernels.items():
+            op.register_kernel(device_type, kernel)
 
 
 def _switchable(kernel: Callable[..., None], portable: Callable[..., None]) -> Callable[..., None]:

@@ -1,0 +1,32 @@
+"""Launches a kernel whose elements are independent, over tensors of one shape."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from torch_library_defs.precision import compute_dtype
+
+from . import planning
+from .device import profile_of
+from .launch import TRITON_DTYPES, Kernel
+from .rows import as_rows, block_tiles, elementwise_width
+
+
+def launch_elementwise(
+    kernel: Kernel,
+    results: Sequence[Tensor | None],
+    inputs: Sequence[Tensor],
+    extra: Sequence[Any] = (),
+    constants: Sequence[Any] = (),
+) -> None:
+    """For a kernel of `(*results, *inputs, *extra, n_rows, T, ACC, *constants)`."""
+    first = inputs[0]
+    if first.numel() == 0:
+        return
+    width = elementwise_width(*inputs)
+    rows = first.numel() // width
+    T = planning.blocks(profile_of(first.device), width, first.itemsize)
+    args = (*map(as_rows, (*results, *inputs)), *extra, rows)
+    wide = TRITON_DTYPES[compute_dtype(*inputs)]
+    kernel(first.device, block_tiles(rows, T), args, T, wide, *constants)

@@ -1,0 +1,153 @@
+"""Kernels of embedding.
+
+Backward sorts the indices, so that one program sums each row's gradient in a fixed order, in fp32,
+and rounds once. A frequent index would keep its program busy long after the rest have finished, so
+every aligned span of sorted positions that holds a single index is summed beforehand, in parallel.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+import torch_library_defs as defs
+from torch_library_defs.precision import compute_dtype
+
+from ..backend import kernel_for
+from . import planning
+from .device import profile_of
+from .launch import TRITON_DTYPES, asserting_kernel, kernel
+from .rows import (
+    as_rows,
+    block_count,
+    block_tiles,
+    load_block,
+    locate_block,
+    row_pointers,
+    store_block,
+)
+
+SPAN = tl.constexpr(32)
+
+
+@asserting_kernel
+def _gather(
+    OUT: tl.tuple,
+    TABLE: tl.tuple,
+    INDICES: tl.tensor,
+    table_rows: tl.tensor,
+    n_rows: tl.tensor,
+    T: tl.constexpr,
+) -> None:
+    for tile in range(tl.program_id(0), block_count(n_rows, T), tl.num_programs(0)):
+        rows, live, start = locate_block(tile, n_rows, T)
+        indices = tl.load(INDICES + rows, live, other=0)
+        inside = (indices >= 0) & (indices < table_rows)
+        values = load_block(TABLE, (indices, live & inside, start), T, OUT[0].dtype.element_ty)
+        store_block(OUT, (rows, live, start), values, T)
+        tl.device_assert(inside, "embedding: an index is out of range")
+
+
+@triton.jit
+def _sum_rows(
+    X: tl.tuple,
+    ORDER: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    columns: tl.tensor,
+    T: tl.constexpr,
+    ACC: tl.constexpr,
+) -> tl.tensor:
+    """The sum of X's rows `ORDER[first:end]`, or `first:end` without an order."""
+    total = tl.zeros((T.piece,), ACC)
+    for base in range(first, end, T.rows):
+        for step in tl.static_range(T.rows):
+            row = tl.cast(base + step, tl.int64)
+            live = row < end
+            if ORDER is not None:
+                row = tl.load(ORDER + row, live, other=0)
+            pointers = row_pointers(X, row, T.width) + columns
+            total += tl.load(pointers, live & (columns < T.width), other=0.0).to(ACC)
+    return total
+
+
+@kernel
+def _sum_spans(
+    SPANS: tl.tuple,
+    GRAD: tl.tuple,
+    SORTED: tl.tensor,
+    ORDER: tl.tensor,
+    skipped: tl.tensor,
+    tiles: tl.tensor,
+    T: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        span, columns = tl.cast(tile // T.pieces, tl.int64), tile % T.pieces * T.piece
+        columns += tl.arange(0, T.piece)
+        index = tl.load(SORTED + span * SPAN)
+        if (index == tl.load(SORTED + span * SPAN + SPAN - 1)) & (index != skipped):
+            total = _sum_rows(GRAD, ORDER, span * SPAN, span * SPAN + SPAN, columns, T, ACC)
+            tl.store(row_pointers(SPANS, span, T.width) + columns, total, columns < T.width)
+
+
+@kernel
+def _sum_runs(
+    OUT: tl.tuple,
+    SPANS: tl.tuple,
+    GRAD: tl.tuple,
+    SORTED: tl.tensor,
+    ORDER: tl.tensor,
+    RUN_ENDS: tl.tensor,
+    table_rows: tl.tensor,
+    skipped: tl.tensor,
+    tiles: tl.tensor,
+    T: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        first, columns = tl.cast(tile // T.pieces, tl.int64), tile % T.pieces * T.piece
+        columns += tl.arange(0, T.piece)
+        index, end = tl.load(SORTED + first), tl.load(RUN_ENDS + first)
+        starts_run = index != tl.load(SORTED + first - 1, first > 0, other=-1)
+        if starts_run & (index != skipped) & (index >= 0) & (index < table_rows):
+            first_span, end_span = tl.cdiv(first, SPAN), end // SPAN
+            head_end = tl.minimum(first_span * SPAN, end)
+            tail = tl.maximum(end_span * SPAN, head_end)
+            total = _sum_rows(GRAD, ORDER, first, head_end, columns, T, ACC)
+            total += _sum_rows(SPANS, None, first_span, end_span, columns, T, ACC)
+            total += _sum_rows(GRAD, ORDER, tail, end, columns, T, ACC)
+            tl.store(row_pointers(OUT, index, T.width) + columns, total, columns < T.width)
+
+
+@kernel_for(defs.embedding.embedding)
+def forward(result: Tensor, weight: Tensor, indices: Tensor, padding_idx: int | None) -> None:
+    if result.numel() == 0:
+        return
+    (table_rows, width), rows = weight.shape, indices.numel()
+    T = planning.blocks(profile_of(weight.device), width, weight.itemsize, vectors=4)
+    args = ((result,), as_rows(weight), indices.contiguous(), table_rows, rows)
+    _gather(weight.device, block_tiles(rows, T), args, T)
+
+
+@kernel_for(defs.embedding.embedding_backward)
+def backward(
+    result: Tensor, grad: Tensor, indices: Tensor, table_rows: int, padding_idx: int | None
+) -> None:
+    result.zero_()
+    if grad.numel() == 0:
+        return
+    width, device, wide = grad.shape[-1], grad.device, compute_dtype(grad)
+    # A radix sort's time goes with the width of its keys.
+    keys = indices.reshape(-1).to(torch.int32 if table_rows < 2**31 else torch.int64)
+    sorted_keys, order = keys.sort(stable=True)
+    run_ends = torch.searchsorted(sorted_keys, sorted_keys, right=True)
+    spans = grad.new_empty((keys.numel() // SPAN.value, width), dtype=wide)
+    T = planning.row_sums(profile_of(device), width, grad.itemsize)
+    skipped = defs.embedding.padding_row(padding_idx, table_rows)
+    sources = ((spans,), as_rows(grad), sorted_keys, order)
+    tiles = spans.shape[0] * T.pieces
+    _sum_spans(device, tiles, (*sources, skipped, tiles), T, TRITON_DTYPES[wide])
+    tiles = keys.numel() * T.pieces
+    args = ((result,), *sources, run_ends, table_rows, skipped, tiles)
+    _sum_runs(device, tiles, args, T, TRITON_DTYPES[wide])

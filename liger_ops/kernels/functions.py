@@ -1,0 +1,34 @@
+"""Elementary functions that are accurate in fp32 and fp64 and need no vendor's library."""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    if x.dtype == tl.float64:
+        return tl.exp(x)
+    else:
+        # tl.exp spends three more instructions on results below 1e-38.
+        return tl.exp2(x * LOG2_E)
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    # Near 0, where 1 - exp cancels: the continued fraction x / (1 + x^2 / (3 + x^2 / (5 + ...))).
+    LEVELS: tl.constexpr = 9 if x.dtype == tl.float64 else 4
+    near = tl.abs(x) < 0.75
+    square = tl.minimum(x * x, 1.0)
+    below, above = tl.full(x.shape, 2 * LEVELS + 1, x.dtype), tl.full(x.shape, 1, x.dtype)
+    for level in tl.static_range(LEVELS):
+        below, above = (2 * (LEVELS - level) - 1) * below + square * above, below
+    decay = exp(-2.0 * tl.abs(x))
+    far = tl.where(x < 0, decay - 1.0, 1.0 - decay)
+    return tl.where(near, x * above, far) / tl.where(near, below, 1.0 + decay)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1.0 / (1.0 + exp(-x))

@@ -1,0 +1,85 @@
+"""Kernels of the gated activations. ACTIVATION is "silu", "tanh" or "none" (the exact GELU)."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+import torch_library_defs as defs
+from torch_library_defs.gradients import Gradients
+
+from ..backend import kernel_for
+from .elementwise import launch_elementwise
+from .functions import exp, sigmoid
+from .launch import kernel
+from .rows import block_count, load_block, locate_block, store_block
+
+# The tanh GELU is x * sigmoid(LINEAR * x + CUBIC * x^3).
+LINEAR = tl.constexpr(1.5957691216057308)
+CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
+INVERSE_SQRT_2 = tl.constexpr(0.7071067811865476)
+INVERSE_SQRT_2_PI = tl.constexpr(0.3989422804014327)
+
+
+@triton.jit
+def _switch(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
+    """Every activation is x times a switch from 0 to 1. Returns the switch and its slope."""
+    if ACTIVATION == "silu":
+        switch = sigmoid(x)
+        return switch, switch * (1.0 - switch)
+    elif ACTIVATION == "tanh":
+        square = x * x
+        switch = sigmoid(x * (square * CUBIC + LINEAR))
+        return switch, switch * (1.0 - switch) * (square * (3.0 * CUBIC) + LINEAR)
+    else:
+        return 0.5 + 0.5 * tl.erf(x * INVERSE_SQRT_2), exp(-0.5 * x * x) * INVERSE_SQRT_2_PI
+
+
+@kernel
+def _forward(
+    OUT: tl.tuple,
+    GATE: tl.tuple,
+    UP: tl.tuple,
+    n_rows: tl.tensor,
+    T: tl.constexpr,
+    ACC: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    for tile in range(tl.program_id(0), block_count(n_rows, T), tl.num_programs(0)):
+        block = locate_block(tile, n_rows, T)
+        gate, up = load_block(GATE, block, T, ACC), load_block(UP, block, T, ACC)
+        store_block(OUT, block, gate * _switch(gate, ACTIVATION)[0] * up, T)
+
+
+@kernel
+def _backward(
+    GRAD_GATE: tl.tuple,
+    GRAD_UP: tl.tuple,
+    GATE: tl.tuple,
+    UP: tl.tuple,
+    GRAD: tl.tuple,
+    n_rows: tl.tensor,
+    T: tl.constexpr,
+    ACC: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    for tile in range(tl.program_id(0), block_count(n_rows, T), tl.num_programs(0)):
+        block = locate_block(tile, n_rows, T)
+        gate, grad = load_block(GATE, block, T, ACC), load_block(GRAD, block, T, ACC)
+        up = load_block(UP, block, T, ACC)
+        switch, slope = _switch(gate, ACTIVATION)
+        if GRAD_GATE is not None:
+            store_block(GRAD_GATE, block, grad * up * (switch + gate * slope), T)
+        if GRAD_UP is not None:
+            store_block(GRAD_UP, block, grad * (gate * switch), T)
+
+
+@kernel_for(defs.gated.swiglu, defs.gated.geglu)
+def forward(result: Tensor, gate: Tensor, up: Tensor, activation: str = "silu") -> None:
+    launch_elementwise(_forward, (result,), (gate, up), constants=(activation,))
+
+
+@kernel_for(defs.gated.swiglu_backward, defs.gated.geglu_backward)
+def backward(
+    results: Gradients, grad: Tensor, needs: int, gate: Tensor, up: Tensor, activation: str = "silu"
+) -> None:
+    launch_elementwise(_backward, results, (gate, up, grad), constants=(activation,))

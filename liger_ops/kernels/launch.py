@@ -1,0 +1,195 @@
+"""Compiles and launches kernels.
+
+Triton's JIT compiles again whenever an integer argument becomes 1 or a multiple of 16, which new
+batch sizes do, and it spends longer binding arguments than a small kernel runs. So kernels go
+through `triton.compile`, specialised only on what is stated here:
+
+| Argument | Type in the kernel | Specialised on |
+|---|---|---|
+| tensor | pointer | dtype, alignment |
+| `(tensor, up to three strides, sizes)` | pointer, int64s, counts | dtype, their common alignment |
+| int | a count: int32, or int64 from 2**30 | that type |
+| float | float64 | nothing |
+| None | None | |
+"""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.compiler import ASTSource
+
+from ..backend import INTERPRETING
+from .device import DeviceProfile
+from .planning import Tiling
+
+_TYPE_NAMES = {
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+TRITON_DTYPES = {torch.float32: tl.float32, torch.float64: tl.float64}
+
+# Below this, a count leaves room in int32 for the tile that overhangs it.
+_NARROW_COUNT = 2**30
+_VECTOR_BYTES = 16
+_STRIDES = slice(1, 4)
+
+_variants: dict[tuple[Any, ...], "_Variant"] = {}
+
+
+def compiled_variants() -> int:
+    """How many kernel variants this process has loaded."""
+    return len(_variants)
+
+
+def describe(args: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
+    """What the arguments specialise the kernel on, and the values to launch it with."""
+    kinds: list[Any] = []
+    values: list[Any] = []
+    for arg in args:
+        kind = type(arg)
+        if kind is tuple:
+            tensor = arg[0]
+            address = tensor.data_ptr()
+            bits = address | _VECTOR_BYTES
+            for stride in arg[_STRIDES]:
+                bits |= stride * tensor.itemsize
+            wide = len(arg) > 4 and max(arg[4:]) >= _NARROW_COUNT
+            kinds.append((tensor.dtype, bits & -bits, len(arg), wide))
+            values.append((address, *arg[1:]))
+        elif kind is float or arg is None:
+            kinds.append(arg if arg is None else "fp64")
+            values.append(arg)
+        elif kind is int:
+            kinds.append("i32" if -_NARROW_COUNT < arg < _NARROW_COUNT else "i64")
+            values.append(arg)
+        else:
+            address = arg.data_ptr()
+            bits = address | _VECTOR_BYTES
+            kinds.append((arg.dtype, bits & -bits))
+            values.append(address)
+    return tuple(kinds), values
+
+
+class Kernel:
+    """A Triton kernel whose parameters are run-time ones, then `T: Tiling`, then other constants.
+
+    Its programs stride over the tiles, so any number of them gives the right result.
+    """
+
+    def __init__(self, function: Any, asserts: bool = False) -> None:
+        self.function = function
+        self.asserts = asserts
+
+    def __call__(
+        self, device: torch.device, tiles: int, args: Sequence[Any], T: Tiling, *constants: Any
+    ) -> int:
+        """Launches on the device's current stream, and returns the number of programs."""
+        programs = T.programs(tiles)
+        if programs == 0:
+            return 0
+        if INTERPRETING:
+            self.function[(programs,)](*args, T, *constants)
+            return programs
+        kinds, values = describe(args)
+        index = device.index
+        key = (self, index, kinds, T, constants)
+        # Triton loads and launches on the current device.
+        with _SAME_DEVICE if torch._C._cuda_getDevice() == index else torch.cuda.device(index):
+            variant = _variants.get(key)
+            if variant is None:
+                variant = _variants[key] = _Variant(self.compile(kinds, T, constants), T)
+            programs = min(programs, variant.most_programs)
+            variant.launch(programs, torch._C._cuda_getCurrentRawStream(index), values, T, constants)
+        return programs
+
+    def compile(
+        self, kinds: Sequence[Any], T: Tiling, constants: Sequence[Any], target: Any = None
+    ) -> Any:
+        """Builds one variant, for the current device unless a `GPUTarget` is given."""
+        types: list[Any] = []
+        fixed: dict[tuple[int, ...], Any] = {}
+        attributes: dict[tuple[int, ...], Any] = {}
+        for at, kind in enumerate(kinds):
+            if kind is None:
+                types.append("constexpr")
+                fixed[(at,)] = None
+            elif isinstance(kind, str):
+                types.append(kind)
+            elif len(kind) == 2:
+                types.append(f"*{_TYPE_NAMES[kind[0]]}")
+                attributes[(at,)] = [["tt.divisibility", kind[1]]]
+            else:
+                dtype, alignment, length, wide = kind
+                layout = (f"*{_TYPE_NAMES[dtype]}", *["i64"] * 3, *["i64" if wide else "i32"] * 2)
+                types.append(layout[:length])
+                attributes[(at, 0)] = [["tt.divisibility", alignment]]
+                for stride in range(length)[_STRIDES]:
+                    attributes[(at, stride)] = [["tt.divisibility", alignment // dtype.itemsize]]
+        for value in (T, *constants):
+            fixed[(len(types),)] = value
+            types.append("constexpr")
+        signature = dict(zip(self.function.arg_names, types, strict=True))
+        # Triton compiles device asserts only in debug mode, which also adds overflow checks.
+        options = {"num_warps": T.warps, "debug": self.asserts, "sanitize_overflow": False}
+        source = ASTSource(self.function, signature, fixed, attributes)
+        return triton.compile(source, target=target, options=options)
+
+
+_SAME_DEVICE = nullcontext()
+
+
+class _Variant:
+    def __init__(self, compiled: Any, T: Tiling) -> None:
+        self.compiled = compiled
+        # The first use of `run` loads the binary, which gives it a handle and a register count.
+        self.run = compiled.run
+        self.most_programs = T.profile.max_programs
+        if T.programs_per_core:
+            self.most_programs = T.profile.cores * _resident_programs(compiled, T.warps, T.profile)
+
+    def launch(
+        self, programs: int, stream: int, values: list[Any], T: Tiling, constants: Sequence[Any]
+    ) -> None:
+        compiled = self.compiled
+        if _profiler_attached():
+            compiled[(programs, 1, 1)](*values, T, *constants, stream=stream)
+            return
+        handles = (stream, compiled.function, compiled.packed_metadata, None, None, None)
+        self.run(programs, 1, 1, *handles, *values, T, *constants)
+
+
+def _profiler_attached() -> bool:
+    hook = triton.knobs.runtime.launch_enter_hook
+    return bool(getattr(hook, "calls", hook))
+
+
+def _resident_programs(compiled: Any, warps: int, profile: DeviceProfile) -> int:
+    """How many programs a core holds at once. More would wait their turn, leaving a ragged end."""
+    threads = warps * profile.warp_size
+    # Registers are handed out in eights, and each program pays a kilobyte of shared memory.
+    registers = -(-max(compiled.n_regs, 1) // 8) * 8 * threads
+    fits = min(profile.threads_per_core // threads, profile.registers_per_core // registers)
+    if profile.staging_bytes:
+        fits = min(fits, (profile.staging_bytes + 1024) // (compiled.metadata.shared + 1024))
+    return max(fits, 1)
+
+
+def kernel(function: Any) -> Kernel:
+    return Kernel(triton.jit(function))
+
+
+def asserting_kernel(function: Any) -> Kernel:
+    return Kernel(triton.jit(function), asserts=True)
+
+
+def dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()

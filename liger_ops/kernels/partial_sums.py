@@ -1,0 +1,62 @@
+"""Sums across programs, without atomics: each writes a row of partial sums, and a kernel adds them.
+
+The order of additions is fixed, so results are the same on every run, and the scratch memory
+depends on the number of programs alone.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from . import planning
+from .launch import kernel
+from .planning import Tiling
+from .rows import load_piece, tile_rows
+
+
+@kernel
+def _add_up(
+    FIRST: tl.tensor,
+    SECOND: tl.tensor,
+    PARTIALS: tl.tensor,
+    programs: tl.tensor,
+    T: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> None:
+    for start in range(tl.program_id(0) * T.piece, T.width, tl.num_programs(0) * T.piece):
+        total = tl.zeros((T.rows, T.piece), PARTIALS.dtype.element_ty)
+        for tile in range(tl.cdiv(programs, T.rows)):
+            rows = tile_rows(tile, T)
+            pointers = PARTIALS + rows.to(tl.int64) * T.width
+            total += load_piece(pointers, rows < programs, start, T, total.dtype)
+        sums, columns = tl.sum(total, 0), start + tl.arange(0, T.piece)
+        if FIRST is not None:
+            tl.store(FIRST + columns, sums, columns < SPLIT)
+        if SECOND is not None:
+            tl.store(SECOND + columns - SPLIT, sums, (columns >= SPLIT) & (columns < T.width))
+
+
+class PartialSums:
+    """Scratch for two results, either of which may be None. A row holds one, then the other."""
+
+    def __init__(
+        self, first: Tensor | None, second: Tensor | None, T: Tiling, tiles: int, dtype: torch.dtype
+    ) -> None:
+        self.first, self.second, self.profile = first, second, T.profile
+        self.split = 0 if first is None else first.numel()
+        self.width = self.split + (0 if second is None else second.numel())
+        like = second if first is None else first
+        shape = (T.programs(tiles), self.width)
+        self.scratch = None if like is None else like.new_empty(shape, dtype=dtype)
+        # For the kernel, as constants: each result's first column or -1, and the row's width.
+        self.columns = (
+            -1 if first is None else 0,
+            -1 if second is None else self.split,
+            self.width,
+        )
+
+    def add_up(self, programs: int) -> None:
+        if self.scratch is not None:
+            T = planning.partial_sums(self.profile, self.width)
+            args = (self.first, self.second, self.scratch, programs)
+            _add_up(self.scratch.device, T.pieces, args, T, self.split)

@@ -1,0 +1,161 @@
+"""Chooses tile shapes and launch settings from a row's width and the device's profile.
+
+No plan depends on the number of rows, so new batch sizes compile nothing.
+"""
+
+from dataclasses import dataclass, field
+from functools import cache
+
+from .device import DeviceProfile
+
+VECTOR_BYTES = 16
+WIDEST_HEAD_PIECE = 512
+
+
+@dataclass(frozen=True, eq=False)
+class Tiling:
+    """A program works on `rows` rows at a time, in `pieces` pieces of `piece` columns.
+
+    Plans are cached, so they compare by identity. Triton's disk cache keys on their repr.
+    """
+
+    profile: DeviceProfile = field(repr=False)
+    width: int
+    piece: int
+    rows: int
+    warps: int
+    # Depth of the software pipeline of the loop over tiles.
+    stages: int = 1
+    # A persistent grid of at most so many programs a core; 0 gives each tile its own program.
+    programs_per_core: int = field(default=0, repr=False)
+    # Read the row again for each pass over it, rather than hold it in registers.
+    reread: bool = False
+    # Loop over the pieces at run time, keeping nothing per column on chip.
+    stream: bool = False
+    prefetch: bool = False
+
+    @property
+    def pieces(self) -> int:
+        return ceil_div(self.width, self.piece)
+
+    def row_tiles(self, rows: int) -> int:
+        return ceil_div(rows, self.rows)
+
+    def programs(self, tiles: int) -> int:
+        most = self.programs_per_core * self.profile.cores or tiles
+        return min(tiles, most, self.profile.max_programs)
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def next_power_of_2(value: int) -> int:
+    return 1 << max(value - 1, 0).bit_length()
+
+
+def _warps(threads: int, profile: DeviceProfile) -> int:
+    return max(min(threads, profile.max_threads) // profile.warp_size, 1)
+
+
+def held_rows(
+    profile: DeviceProfile, width: int, itemsize: int, vectors: int, threads: int, **settings: int
+) -> Tiling:
+    """Whole rows, at most `vectors` 16-byte vectors for each of at least `threads` threads.
+
+    A row is cut into equal power-of-two pieces (5120 is 5 x 1024) rather than padded to one.
+    """
+    vector = VECTOR_BYTES // itemsize
+    per_row = next_power_of_2(ceil_div(width, vector * vectors))
+    # Neighbouring threads cover at least a cache line or two.
+    per_row = min(max(per_row, 16), next_power_of_2(ceil_div(width, vector)), profile.max_threads)
+    piece, threads = per_row * vector, max(threads, per_row)
+    repeats = next_power_of_2(vectors // ceil_div(width, piece) + 1) // 2 or 1
+    rows = threads // per_row * repeats
+    return Tiling(profile, width, piece, rows, _warps(threads, profile), **settings)  # type: ignore[arg-type]
+
+
+@cache
+def norm_forward(profile: DeviceProfile, width: int, itemsize: int) -> Tiling:
+    if width * itemsize > 65536:
+        return Tiling(profile, width, 32768 // itemsize, 1, _warps(1024, profile), stream=True)
+    return held_rows(profile, width, itemsize, 4, 128)
+
+
+@cache
+def norm_backward(
+    profile: DeviceProfile, width: int, itemsize: int, inputs: int, sums: int
+) -> Tiling:
+    """For a kernel that reads `inputs` tensors and keeps `sums` running sums for each column."""
+    if width * itemsize > 49152:
+        return Tiling(
+            profile, width, 1024, 8, _warps(512, profile), programs_per_core=1, stream=True
+        )
+    if width * itemsize > 16384:
+        return held_rows(
+            profile,
+            width,
+            itemsize,
+            5,
+            128,
+            programs_per_core=2,
+            reread=True,
+            prefetch=profile.bulk_prefetch,
+        )
+    stages = 3 if profile.staging_bytes >= 2 * inputs * 32768 else 1
+    return held_rows(profile, width, itemsize, 3, 128, programs_per_core=4, stages=stages)
+
+
+@cache
+def blocks(
+    profile: DeviceProfile, width: int, itemsize: int, persistent: bool = False, vectors: int = 1
+) -> Tiling:
+    """For kernels whose columns are independent: a tile is one piece of some rows."""
+    elements = 128 * VECTOR_BYTES // itemsize * (2 if persistent else vectors)
+    piece = min(next_power_of_2(width), elements)
+    while piece > 128 and -width % piece > width // 16:
+        piece //= 2
+    per_core = 16 if persistent else 0
+    warps = _warps(128, profile)
+    return Tiling(profile, width, piece, elements // piece, warps, programs_per_core=per_core)
+
+
+@cache
+def row_sums(profile: DeviceProfile, width: int, itemsize: int) -> Tiling:
+    """For adding up a list of rows, `rows` of them in flight and a vector for each thread."""
+    vector = VECTOR_BYTES // itemsize
+    piece = min(next_power_of_2(width), 128 * vector)
+    return Tiling(profile, width, piece, 4, _warps(piece // vector, profile))
+
+
+@cache
+def partial_sums(profile: DeviceProfile, width: int) -> Tiling:
+    """Narrow, tall tiles: there are few columns to share among the cores, and latency is all."""
+    piece = min(max(next_power_of_2(width // profile.cores + 1) // 2, 8), 64)
+    return Tiling(profile, width, piece, 8192 // piece, _warps(256, profile))
+
+
+@cache
+def rotary(profile: DeviceProfile, head_size: int, pairs: int, itemsize: int) -> Tiling:
+    """A row is one head, and a piece is that many of its pairs."""
+    piece = min(next_power_of_2(pairs or head_size), WIDEST_HEAD_PIECE)
+    rows = max(128 * VECTOR_BYTES // itemsize // piece, 1)
+    return Tiling(profile, head_size, piece, rows, _warps(128, profile))
+
+
+@cache
+def rotary_norm_backward(
+    profile: DeviceProfile, head_size: int, pairs: int, itemsize: int
+) -> Tiling:
+    forward = rotary(profile, head_size, pairs, itemsize)
+    return Tiling(
+        profile, head_size, forward.piece, forward.rows, forward.warps, programs_per_core=8
+    )
+
+
+@cache
+def softmax(profile: DeviceProfile, width: int, itemsize: int, twice: bool) -> Tiling:
+    """One row a program, walked as `rows` vectors of `piece` logits at a time."""
+    vector = VECTOR_BYTES // itemsize
+    lanes = min(next_power_of_2(ceil_div(width, vector)), 4096 if twice else 1024)
+    return Tiling(profile, width, vector, lanes, _warps(lanes // (4 if twice else 2), profile))

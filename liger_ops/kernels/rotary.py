@@ -1,0 +1,216 @@
+"""The one kernel of rope, llama4_rope and qwen2vl_mrope. Backward is its transpose.
+
+Tables are almost never trained. When they are, the reference supplies their gradients.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+import torch_library_defs as defs
+from torch_library_defs.gradients import Gradients
+from torch_library_defs.op import Op
+from torch_library_defs.precision import compute_dtype
+
+from ..backend import kernel_for
+from . import planning
+from . import rotary_math as math
+from .device import profile_of
+from .launch import TRITON_DTYPES, kernel
+from .rotary_math import Rotation
+from .rows import Operand
+
+
+@triton.jit
+def _rotate_heads(
+    OUT: tl.tuple,
+    X: tl.tuple,
+    COS: tl.tuple,
+    SIN: tl.tuple,
+    first_tile: tl.tensor,
+    n_rows: tl.tensor,
+    seq: tl.tensor,
+    T: tl.constexpr,
+    R: tl.constexpr,
+    HEADS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    for tile in range(first_tile, tl.cdiv(n_rows, T.rows), tl.num_programs(0)):
+        place, live = math.locate_heads(tile, n_rows, seq, HEADS, T)
+        source, result = math.head_pointers(X, place), math.head_pointers(OUT, place)
+        for start in range(0, R.pairs, T.piece):
+            a, b = math.load_pairs(source, live, start, R.adjacent, T, R, ACC)
+            angles = math.load_angles(COS, SIN, place, live, start, T, R, ACC)
+            math.store_pairs(result, live, start, math.rotated(a, b, angles, TRANSPOSED), T, R)
+        if R.rest > 0:
+            for start in range(2 * R.pairs, T.width, R.rest):
+                columns = (start + tl.arange(0, R.rest))[None, :]
+                mask = live & (columns < T.width)
+                tl.store(result + columns, tl.load(source + columns, mask).to(ACC), mask)
+
+
+@kernel
+def _rotate(
+    Q_OUT: tl.tuple,
+    K_OUT: tl.tuple,
+    Q: tl.tuple,
+    K: tl.tuple,
+    COS: tl.tuple,
+    SIN: tl.tuple,
+    q_rows: tl.tensor,
+    k_rows: tl.tensor,
+    seq: tl.tensor,
+    T: tl.constexpr,
+    R: tl.constexpr,
+    Q_HEADS: tl.constexpr,
+    K_HEADS: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    if Q_HEADS > 0:
+        first = tl.program_id(0)
+        _rotate_heads(Q_OUT, Q, COS, SIN, first, q_rows, seq, T, R, Q_HEADS, TRANSPOSED, ACC)
+    if K_HEADS > 0:
+        after = math.first_tile_after(tl.cdiv(q_rows, T.rows))
+        _rotate_heads(K_OUT, K, COS, SIN, after, k_rows, seq, T, R, K_HEADS, TRANSPOSED, ACC)
+
+
+def _adjacent_columns(tensor: Tensor) -> Tensor:
+    return tensor if tensor.stride(-1) == 1 or tensor.shape[-1] == 1 else tensor.contiguous()
+
+
+def _strides(tensor: Tensor) -> list[int]:
+    """With 0 for a size of 1, which broadcasts it and keeps it out of the alignment."""
+    return [stride * (size != 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
+def as_heads(tensor: Tensor | None, heads_dim: int) -> Operand | None:
+    if tensor is None:
+        return None
+    tensor = _adjacent_columns(tensor)
+    strides = _strides(tensor)
+    return tensor, strides[0], strides[3 - heads_dim], strides[heads_dim]
+
+
+def as_table(table: Tensor) -> Operand:
+    table = _adjacent_columns(table)
+    axis, batch, position, _ = [0, 0, *_strides(table)][-4:]
+    return table, batch, position, axis
+
+
+class HeadResults:
+    """Results for q and k as operands. A kernel needs adjacent columns; `finish` mends the rest."""
+
+    def __init__(self, results: Sequence[Tensor | None], heads_dim: int) -> None:
+        self.results = results
+        self.operands = [as_heads(result, heads_dim) for result in results]
+
+    def finish(self) -> None:
+        for result, operand in zip(self.results, self.operands, strict=True):
+            if result is not None and operand is not None and operand[0] is not result:
+                result.copy_(operand[0])
+
+
+def rest_piece(head_size: int, pairs: int) -> int:
+    rest = head_size - 2 * pairs
+    return rest and min(planning.next_power_of_2(rest), planning.WIDEST_HEAD_PIECE)
+
+
+def _launch(
+    results: Sequence[Tensor | None],
+    q: Tensor,
+    k: Tensor,
+    tables: tuple[Tensor, Tensor | None],
+    heads_dim: int,
+    rotation: Rotation,
+    transposed: bool,
+) -> None:
+    shape, (cos, sin) = q.shape, tables
+    seq, head_size = shape[3 - heads_dim], shape[3]
+    q_heads = 0 if results[0] is None else shape[heads_dim]
+    k_heads = 0 if results[1] is None else k.shape[heads_dim]
+    if head_size == 0:
+        return
+    T = planning.rotary(profile_of(q.device), head_size, rotation.pairs, q.itemsize)
+    q_rows, k_rows = shape[0] * seq * q_heads, shape[0] * seq * k_heads
+    outputs = HeadResults(results, heads_dim)
+    inputs = (as_heads(q, heads_dim), as_heads(k, heads_dim))
+    angles = (as_table(cos), None if sin is None else as_table(sin))
+    args = (*outputs.operands, *inputs, *angles, q_rows, k_rows, seq)
+    tiles, wide = T.row_tiles(q_rows) + T.row_tiles(k_rows), compute_dtype(q, k, cos, sin)
+    _rotate(q.device, tiles, args, T, rotation, q_heads, k_heads, transposed, TRITON_DTYPES[wide])
+    outputs.finish()
+
+
+def fill_table_gradients(backward: Op, first: int, results: Gradients, *args: Any) -> None:
+    """Fills the results from `first` on with the reference's."""
+    grad_q, grad_k, needs, *rest = args
+    if needs >> first:
+        only_tables = (None,) * first + results[first:]
+        backward.portable_kernel(only_tables, grad_q, grad_k, needs >> first << first, *rest)
+
+
+def _attach(forward: Op, backward: Op) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Attaches `rotate(results, transposed, q, k, *options)` to an op and its backward."""
+
+    def attach(rotate: Callable[..., None]) -> Callable[..., None]:
+        @kernel_for(forward)
+        def _(results: Gradients, *args: Any) -> None:
+            rotate(results, False, *args)
+
+        @kernel_for(backward)
+        def _(results: Gradients, *args: Any) -> None:
+            rotate(results[:2], True, *args[:2], *args[5:])
+            fill_table_gradients(backward, 2, results, *args)
+
+        return rotate
+
+    return attach
+
+
+@_attach(defs.rotary.rope, defs.rotary.rope_backward)
+def rope(
+    results: Gradients,
+    transposed: bool,
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    heads_dim: int,
+    interleaved: bool,
+) -> None:
+    pairs = cos.shape[-1] // 2
+    rotation = Rotation(pairs, interleaved, interleaved, rest=rest_piece(q.shape[3], pairs))
+    _launch(results, q, k, (cos, sin), heads_dim, rotation, transposed)
+
+
+@_attach(defs.rotary.llama4_rope, defs.rotary.llama4_rope_backward)
+def llama4_rope(
+    results: Gradients, transposed: bool, q: Tensor, k: Tensor, freqs_cis: Tensor
+) -> None:
+    table = freqs_cis[: q.shape[1]] if freqs_cis.dim() == 2 else freqs_cis
+    if table.is_complex():
+        table = torch.view_as_real(table.resolve_conj()).flatten(-2)
+    rotation = Rotation(q.shape[3] // 2, True, freqs_cis.is_complex(), complex=True)
+    _launch(results, q, k, (table, None), 2, rotation, transposed)
+
+
+@_attach(defs.rotary.qwen2vl_mrope, defs.rotary.qwen2vl_mrope_backward)
+def qwen2vl_mrope(
+    results: Gradients,
+    transposed: bool,
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    sections: Sequence[int],
+    heads_dim: int,
+) -> None:
+    time, height, _ = sections
+    rotation = Rotation(q.shape[3] // 2, second_axis=time, third_axis=time + height)
+    _launch(results, q, k, (cos, sin), heads_dim, rotation, transposed)

@@ -1,0 +1,149 @@
+"""Addressing and arithmetic of rotary embeddings. A row is one head of one token.
+
+Heads are `(tensor, batch stride, position stride, head stride)`. Tables are the same with a head
+stride of 0; those of qwen2vl_mrope have the stride between their three axes in that place.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import triton
+import triton.language as tl
+
+from .rows import tile_rows
+
+
+@cache
+@dataclass(frozen=True, eq=False)
+class Rotation:
+    """Which channels turn, and where their angles are. Cached, so it compares by identity."""
+
+    pairs: int
+    # Whether the two channels of a pair are adjacent, or `pairs` apart.
+    adjacent: bool = False
+    table_adjacent: bool = False
+    # The one table holds a cosine and a sine for each pair, rather than two tables one each for
+    # each channel.
+    complex: bool = False
+    # From which pairs on the tables' second and third axes apply.
+    second_axis: int = -1
+    third_axis: int = -1
+    # The width of the tile for the channels that pass through, or 0.
+    rest: int = 0
+
+
+@triton.jit
+def first_tile_after(tiles: tl.tensor) -> tl.tensor:
+    """This program's first tile of k, when k's tiles are dealt out after `tiles` of q."""
+    programs = tl.num_programs(0)
+    shifted = tl.program_id(0) - tiles % programs
+    return tl.where(shifted < 0, shifted + programs, shifted)
+
+
+@triton.jit
+def locate_heads(
+    tile: tl.tensor, n_rows: tl.tensor, seq: tl.tensor, HEADS: tl.constexpr, T: tl.constexpr
+) -> tl.tuple:
+    """Each row's batch index, position and head; and whether it exists."""
+    rows = tile_rows(tile, T)
+    token = rows // HEADS
+    place = (token // seq).to(tl.int64), (token % seq).to(tl.int64), (rows % HEADS).to(tl.int64)
+    return place, rows < n_rows
+
+
+@triton.jit
+def token_pointers(X: tl.tuple, place: tl.tuple) -> tl.tensor:
+    return X[0] + (place[0] * X[1] + place[1] * X[2])
+
+
+@triton.jit
+def head_pointers(X: tl.tuple, place: tl.tuple) -> tl.tensor:
+    return token_pointers(X, place) + place[2] * X[3]
+
+
+@triton.jit
+def load_pairs(
+    pointers: tl.tensor,
+    live: tl.tensor,
+    start: tl.tensor,
+    ADJACENT: tl.constexpr,
+    T: tl.constexpr,
+    R: tl.constexpr,
+    ACC: tl.constexpr,
+) -> tl.tuple:
+    """The first and the second channels of a piece of pairs."""
+    if ADJACENT:
+        columns = (2 * start + tl.arange(0, 2 * T.piece))[None, :]
+        both = tl.load(pointers + columns, live & (columns < 2 * R.pairs), other=0.0).to(ACC)
+        first, second = tl.split(tl.reshape(both, (T.rows, T.piece, 2)))
+    else:
+        columns = (start + tl.arange(0, T.piece))[None, :]
+        mask = live & (columns < R.pairs)
+        first = tl.load(pointers + columns, mask, other=0.0).to(ACC)
+        second = tl.load(pointers + R.pairs + columns, mask, other=0.0).to(ACC)
+    return first, second
+
+
+@triton.jit
+def store_pairs(
+    pointers: tl.tensor,
+    live: tl.tensor,
+    start: tl.tensor,
+    pairs: tl.tuple,
+    T: tl.constexpr,
+    R: tl.constexpr,
+) -> None:
+    if R.adjacent:
+        columns = (2 * start + tl.arange(0, 2 * T.piece))[None, :]
+        both = tl.reshape(tl.join(pairs[0], pairs[1]), (T.rows, 2 * T.piece))
+        tl.store(pointers + columns, both, live & (columns < 2 * R.pairs))
+    else:
+        columns = (start + tl.arange(0, T.piece))[None, :]
+        tl.store(pointers + columns, pairs[0], live & (columns < R.pairs))
+        tl.store(pointers + R.pairs + columns, pairs[1], live & (columns < R.pairs))
+
+
+@triton.jit
+def _load_table(
+    TABLE: tl.tuple,
+    place: tl.tuple,
+    live: tl.tensor,
+    start: tl.tensor,
+    T: tl.constexpr,
+    R: tl.constexpr,
+    ACC: tl.constexpr,
+) -> tl.tuple:
+    pointers = token_pointers(TABLE, place)
+    if R.second_axis >= 0:
+        pair = (start + tl.arange(0, T.piece))[None, :]
+        axis = tl.where(pair < R.second_axis, 0, tl.where(pair < R.third_axis, 1, 2))
+        pointers += axis.to(tl.int64) * TABLE[3]
+    return load_pairs(pointers, live, start, R.table_adjacent, T, R, ACC)
+
+
+@triton.jit
+def load_angles(
+    COS: tl.tuple,
+    SIN: tl.tuple,
+    place: tl.tuple,
+    live: tl.tensor,
+    start: tl.tensor,
+    T: tl.constexpr,
+    R: tl.constexpr,
+    ACC: tl.constexpr,
+) -> tl.tuple:
+    """The cosines of the first and the second channels, then their sines."""
+    first, second = _load_table(COS, place, live, start, T, R, ACC)
+    if R.complex:
+        return first, first, second, second
+    else:
+        return (first, second) + _load_table(SIN, place, live, start, T, R, ACC)
+
+
+@triton.jit
+def rotated(a: tl.tensor, b: tl.tensor, angles: tl.tuple, TRANSPOSED: tl.constexpr) -> tl.tuple:
+    cos_a, cos_b, sin_a, sin_b = angles
+    if TRANSPOSED:
+        return a * cos_a + b * sin_b, b * cos_b - a * sin_a
+    else:
+        return a * cos_a - b * sin_a, b * cos_b + a * sin_b
