@@ -2,6 +2,7 @@
 
 import json
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -86,16 +87,20 @@ def test_default_run_and_its_reports(bench, tiny_suites, tmp_path):
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
 
-def work_under_test_settings(*args):
-    import conftest  # noqa: F401  (what it sets is part of Inductor's cache key)
+def work_under_test_settings(vec_isa_ok, *args):
+    """What the tests set in their own process is part of Inductor's cache key."""
+    import conftest  # noqa: F401
+    from torch._inductor import config
 
+    config.cpp.vec_isa_ok = vec_isa_ok
     warm._work(*args)
 
 
 def test_workers_fill_the_cache_that_timing_reads(bench, monkeypatch):
     from torch._dynamo.utils import counters
+    from torch._inductor import config
 
-    monkeypatch.setattr(warm, "_work", work_under_test_settings)
+    monkeypatch.setattr(warm, "_work", partial(work_under_test_settings, config.cpp.vec_isa_ok))
     monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
     before = counters["aot_autograd"]["autograd_cache_hit"]
     status, table, progress = bench("--op rope --shape 2x3x3x1x16 --impl ours inductor --jobs 1")

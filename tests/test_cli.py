@@ -1,6 +1,7 @@
 """The `info` and `demo` commands."""
 
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -25,7 +26,8 @@ def test_info_follows_the_switch(capsys, device):
     assert field("implementation", capsys.readouterr().out) == "reference"
 
 
-def test_demo_learns_and_tracks_its_twin(capsys, device, tmp_path):
+def test_demo_learns_and_tracks_its_twin(capsys, device, tmp_path, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     text = tmp_path / "text"
     text.write_text("Sphinx of black quartz, judge my vow. " * 20)
     with liger_ops.use_reference(device.type == "cpu"):  # the interpreter would take minutes

@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--text", type=Path, metavar="FILE", help="train on this file (default: Python's help text)"
     )
     parser.add_argument(
-        "--steps", type=positive_int, default=150, metavar="N", help="steps to train (default: 150)"
+        "--steps", type=positive_int, default=100, metavar="N", help="steps to train (default: 100)"
     )
     parser.set_defaults(run=run)
 
@@ -87,6 +87,8 @@ def run(args: argparse.Namespace) -> int:
     device = default_device()
     if device.type == "cpu":
         _require_cpp_compiler()
+        # On tensors this small threads gain little, and on a busy machine they cost minutes.
+        torch.set_num_threads(1)
     # Full fp32 products are what let the twin be compared closely.
     warnings.filterwarnings("ignore", message="TensorFloat32 tensor cores")
 
