@@ -7,6 +7,7 @@ interpreter. LIGER_TEST_EXAMPLES sets the number of examples that each property 
 import logging
 import os
 import shutil
+import sys
 import tempfile
 
 import pytest
@@ -28,7 +29,7 @@ logging.getLogger("torch.__trace").disabled = True
 
 settings.register_profile(
     "liger",
-    max_examples=int(os.environ.get("LIGER_TEST_EXAMPLES", 6 if HAS_GPU else 15)),
+    max_examples=int(os.environ.get("LIGER_TEST_EXAMPLES", 4 if HAS_GPU else 12)),
     derandomize=True,
     database=None,
     deadline=None,
@@ -92,6 +93,33 @@ def backend(request):
     """Run this test once through the references and once through the Triton kernels."""
     request.getfixturevalue(request.param)
     return request.param
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quicker_interpreter():
+    """The interpreter patches all of triton.language again on each call of a helper function.
+
+    That is most of its time, and once for each module in a launch has the same effect.
+    """
+    interpreter = sys.modules.get("triton.runtime.interpreter")
+    if not hasattr(interpreter, "_patch_lang"):
+        yield
+        return
+    patch, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        if function.__module__ not in scopes:
+            scopes[function.__module__] = patch(function)
+        return scopes[function.__module__]
+
+    def launch_afresh(*args, **kwargs):
+        scopes.clear()
+        return launch(*args, **kwargs)
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+        monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -216,8 +216,8 @@ def spread_out(arguments, dim, buffer):
 # Each buffer takes 4 GiB on a GPU, and on a CPU only the pages that are touched.
 @pytest.mark.parametrize(
     "names",
-    [NORMS, ROTARY, [name for name in OP if name not in (*NORMS, *ROTARY)]],
-    ids=["norms", "rotary", "others"],
+    [NORMS, ROTARY, LOSSES, [name for name in OP if name not in (*NORMS, *ROTARY, *LOSSES)]],
+    ids=["norms", "rotary", "losses", "others"],
 )
 def test_offsets_past_2_to_the_31(names, kernels, device):
     buffer = torch.empty(2**31 + 2**16, dtype=torch.float16, device=device)

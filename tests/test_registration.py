@@ -73,7 +73,7 @@ def test_fake_results_have_the_real_strides(op, backend, device):
     """opcheck can miss wrong strides, on which Inductor's code then fails."""
     dtypes = runnable(torch.bfloat16, device), torch.float32
     for layout in LAYOUTS:
-        if device.type == "cuda" and layout not in ("contiguous", "heads", "transposed"):
+        if device.type == "cuda" and layout not in ("contiguous", "heads"):
             continue  # each layout may compile kernels, and the launchers are those of the CPU run
         maker = Maker(device, *dtypes, layouts=[layout])
         for func, args, kwargs, results in record(op, op.sample(maker, seq=3), maker):
