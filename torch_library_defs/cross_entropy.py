@@ -42,6 +42,13 @@ def check_row_gradients(
         checks.gradient(name, tensor, anchor.shape[:-1], anchor)
 
 
+def widened_class_weight(weight: Tensor | None, rows: Tensor) -> Tensor | None:
+    """A mean's gradient for it is two terms that cancel, which must meet before they are rounded."""
+    if weight is None or not weight.requires_grad:
+        return weight
+    return weight.to(compute_dtype(weight, rows))
+
+
 def reduction_scales(
     target: Tensor,
     class_weight: Tensor | None,
@@ -202,6 +209,7 @@ def loss_and_lse(
     softcap: float | None,
     lse_square_scale: float,
 ) -> tuple[Tensor, Tensor]:
+    weight = widened_class_weight(weight, logits)
     losses, lse, _ = cross_entropy_rows(
         logits, target, weight, ignore_index, label_smoothing, softcap
     )

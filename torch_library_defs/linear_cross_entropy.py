@@ -250,6 +250,7 @@ def loss_lse_and_predictions(
     predict: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     x, weight, bias = _autocast(x), _autocast(weight), _autocast(bias)
+    ce_weight = loss.widened_class_weight(ce_weight, x)
     head = (x, weight, target, bias, ce_weight, ignore_index, label_smoothing, softcap)
     args = (*head, logit_scale, memory_budget, int(predict))
     needs = sum(

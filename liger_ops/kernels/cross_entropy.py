@@ -16,7 +16,7 @@ from . import planning
 from .device import profile_of
 from .elementwise import launch_elementwise
 from .launch import dense, kernel
-from .rows import as_rows, block_count, load_block, locate_block, store_block
+from .rows import all_contiguous, as_rows, block_count, load_block, locate_block, store_block
 from .softmax_rows import cross_entropy_rows
 
 
@@ -33,8 +33,7 @@ def _launch(
     both = stats[0] is not None and grad_logits is not None
     T = planning.softmax(profile_of(logits.device), width, logits.itemsize, both)
     source, result = as_rows(logits), as_rows(grad_logits)
-    contiguous = all(operand is None or len(operand) == 1 for operand in (source, result))
-    peel = contiguous and width % T.piece != 0 and width > T.piece
+    peel = all_contiguous(source, result) and width % T.piece != 0 and width > T.piece
     weight_sum = None
     if weight is not None and options.label_smoothing:
         weight_sum = weight.sum(dtype=stats[1].dtype)

@@ -24,9 +24,10 @@ def launch_elementwise(
     first = inputs[0]
     if first.numel() == 0:
         return
-    width = elementwise_width(*inputs)
+    operands = [as_rows(tensor) for tensor in (*results, *inputs)]
+    width = elementwise_width(first, *operands)
     rows = first.numel() // width
     T = planning.blocks(profile_of(first.device), width, first.itemsize)
-    args = (*map(as_rows, (*results, *inputs)), *extra, rows)
+    args = (*operands, *extra, rows)
     wide = TRITON_DTYPES[compute_dtype(*inputs)]
     kernel(first.device, block_tiles(rows, T), args, T, wide, *constants)

@@ -15,6 +15,7 @@ through `triton.compile`, specialised only on what is stated here:
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import is_dataclass
 from typing import Any
 
 import torch
@@ -86,7 +87,9 @@ class Kernel:
     """
 
     def __init__(self, function: Any, asserts: bool = False) -> None:
-        self.function = function
+        # What profilers show, such as liger_gated_forward.
+        name = f"liger_{function.__module__.rpartition('.')[2]}_{function.__name__.lstrip('_')}"
+        self.function = triton.jit(function, repr=lambda _: name)
         self.asserts = asserts
 
     def __call__(
@@ -135,16 +138,33 @@ class Kernel:
                 for stride in range(length)[_STRIDES]:
                     attributes[(at, stride)] = [["tt.divisibility", alignment // dtype.itemsize]]
         for value in (T, *constants):
-            fixed[(len(types),)] = value
+            fixed[(len(types),)] = _ConstantFields(value) if is_dataclass(value) else value
             types.append("constexpr")
         signature = dict(zip(self.function.arg_names, types, strict=True))
         # Triton compiles device asserts only in debug mode, which also adds overflow checks.
         options = {"num_warps": T.warps, "debug": self.asserts, "sanitize_overflow": False}
+        if T.registers:
+            options["maxnreg"] = T.registers
         source = ASTSource(self.function, signature, fixed, attributes)
         return triton.compile(source, target=target, options=options)
 
 
 _SAME_DEVICE = nullcontext()
+
+
+class _ConstantFields:
+    """A dataclass as the compiler needs it: with attributes that are `tl.constexpr`."""
+
+    def __init__(self, fields: Any) -> None:
+        self.fields = fields
+
+    def __getattr__(self, name: str) -> tl.constexpr:
+        if name.startswith("_") or name == "fields":
+            raise AttributeError(name)
+        return tl.constexpr(getattr(self.fields, name))
+
+    def __repr__(self) -> str:
+        return repr(self.fields)
 
 
 class _Variant:
@@ -184,11 +204,11 @@ def _resident_programs(compiled: Any, warps: int, profile: DeviceProfile) -> int
 
 
 def kernel(function: Any) -> Kernel:
-    return Kernel(triton.jit(function))
+    return Kernel(function)
 
 
 def asserting_kernel(function: Any) -> Kernel:
-    return Kernel(triton.jit(function), asserts=True)
+    return Kernel(function, asserts=True)
 
 
 def dense(tensor: Tensor | None) -> Tensor | None:

@@ -68,6 +68,7 @@ def held(
     weight_sums = _repeated(tl.zeros((T.rows, T.piece), ACC), T.pieces)
     bias_sums = weight_sums
     poly_sums = _repeated(tl.zeros((T.rows, 1), ACC), 4)
+    powers, epsilon = math.load_powers(W, KIND, ACC), tl.full((), eps, ACC)
     step = tl.num_programs(0)
     for tile in tl.range(tl.program_id(0), tl.cdiv(n_rows, T.rows), step, num_stages=T.stages):
         rows = tile_rows(tile, T)
@@ -78,7 +79,7 @@ def held(
                 prefetch_row(G, tile + step, T)
                 if GH is not None:
                     prefetch_row(GH, tile + step, T)
-        xs, grads, passed, totals = (), (), (), ()
+        xs, grads, passed, totals = (), (), (), None
         for i in tl.static_range(T.pieces):
             xs += (load_block(X, (rows, live, i * T.piece), T, ACC),)
             grads += (load_block(G, (rows, live, i * T.piece), T, ACC),)
@@ -86,13 +87,13 @@ def held(
                 passed += (load_block(GH, (rows, live, i * T.piece), T, ACC),)
             totals = math.add_each(totals, (xs[i],))
         mean = math.sum_each(totals)[0] * (1.0 / T.width)
-        terms = ()
+        terms = None
         for i in tl.static_range(T.pieces):
             x = math.centered(xs[i], mean, i * T.piece, T, KIND)
             scale = math.load_scale(W, offset, i * T.piece, T, KIND, ACC) if T.reread else scales[i]
             terms = math.add_each(terms, math.backward_terms(x, grads[i], scale, KIND))
         sums = math.sum_each(terms)
-        c = math.backward_coefficients(sums, live, W, tl.full((), eps, ACC), T, KIND)
+        c = math.backward_coefficients(sums, live, powers, epsilon, T, KIND)
         if T.reread:
             # Keeps the compiler from merging the loads below with those above.
             tl.debug_barrier()
@@ -149,6 +150,7 @@ def streamed(
     """Keeps the parameters' sums in memory, and so takes several rows for each visit to them."""
     zeros = tl.zeros((T.rows, T.piece), ACC)
     poly_sums = _repeated(tl.zeros((T.rows, 1), ACC), 4)
+    powers, epsilon = math.load_powers(W, KIND, ACC), tl.full((), eps, ACC)
     program = tl.program_id(0)
     if PARTIALS is not None:
         PARTIAL = PARTIALS + program.to(tl.int64) * PARTIAL_WIDTH
@@ -167,7 +169,7 @@ def streamed(
             scale = math.load_scale(W, offset, start, T, KIND, ACC)
             terms = math.add_each(terms, math.backward_terms(x, grad, scale, KIND))
         sums = math.sum_each(terms)
-        c = math.backward_coefficients(sums, live, W, tl.full((), eps, ACC), T, KIND)
+        c = math.backward_coefficients(sums, live, powers, epsilon, T, KIND)
         for i in tl.range(T.pieces, num_stages=T.stages):
             # Backwards, since the end of the row is the likeliest part to be in cache still.
             block = (rows, live, (T.pieces - 1 - i) * T.piece)

@@ -60,10 +60,11 @@ def held(
     ACC: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = (X if R is None else H)[0].dtype.element_ty
+    powers, epsilon = math.load_powers(W, KIND, ACC), tl.full((), eps, ACC)
     for tile in range(tl.program_id(0), tl.cdiv(n_rows, T.rows), tl.num_programs(0)):
         rows = tile_rows(tile, T)
         live = rows < n_rows
-        xs, totals = (), ()
+        xs, totals = (), None
         for i in tl.static_range(T.pieces):
             xs += (_load_input(X, R, H, (rows, live, i * T.piece), T, ACC),)
             totals = math.add_each(totals, (xs[i],))
@@ -71,11 +72,11 @@ def held(
             for i in tl.static_range(T.pieces):
                 store_block(H, (rows, live, i * T.piece), xs[i], T)
         mean = math.sum_each(totals)[0] * (1.0 / T.width)
-        terms = ()
+        terms = None
         for i in tl.static_range(T.pieces):
             x = math.centered(xs[i], mean, i * T.piece, T, KIND)
             terms = math.add_each(terms, math.forward_terms(x, KIND))
-        c = math.forward_coefficients(math.sum_each(terms), live, W, tl.full((), eps, ACC), T, KIND)
+        c = math.forward_coefficients(math.sum_each(terms), live, powers, epsilon, T, KIND)
         for i in tl.static_range(T.pieces):
             x = math.centered(xs[i], mean, i * T.piece, T, KIND)
             y = _output(x, c, i * T.piece, W, B, offset, T, KIND, ROUND, DTYPE)
@@ -99,6 +100,7 @@ def streamed(
     ACC: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = (X if R is None else H)[0].dtype.element_ty
+    powers, epsilon = math.load_powers(W, KIND, ACC), tl.full((), eps, ACC)
     zeros = tl.zeros((T.rows, T.piece), ACC)
     for tile in range(tl.program_id(0), tl.cdiv(n_rows, T.rows), tl.num_programs(0)):
         rows = tile_rows(tile, T)
@@ -113,7 +115,7 @@ def streamed(
             x = _load_input(X, R, H, (rows, live, start), T, ACC)
             x = math.centered(x, mean, start, T, KIND)
             terms = math.add_each(terms, math.forward_terms(x, KIND))
-        c = math.forward_coefficients(math.sum_each(terms), live, W, tl.full((), eps, ACC), T, KIND)
+        c = math.forward_coefficients(math.sum_each(terms), live, powers, epsilon, T, KIND)
         for i in range(T.pieces):
             # Backwards, since the end of the row is the likeliest part to be in cache still.
             block = (rows, live, (T.pieces - 1 - i) * T.piece)

@@ -10,8 +10,8 @@ import triton.language as tl
 
 @triton.jit
 def add_each(totals: tl.tuple, terms: tl.tuple) -> tl.tuple:
-    """Elementwise; an empty tuple stands for zeros."""
-    if len(totals) == 0:
+    """None stands for zeros. Not (): Triton 3.6 takes `((), (a, b))` for `((a,), (b,))`."""
+    if totals is None:
         return terms
     else:
         added = ()
@@ -55,7 +55,8 @@ def inverse_rms(
 def load_channels(
     W: tl.tensor, start: tl.tensor, T: tl.constexpr, ACC: tl.constexpr
 ) -> tl.tensor:
-    columns = (start + tl.arange(0, T.piece))[None, :]
+    # Loaded for every row, from L1: one row's layout would be converted through shared memory.
+    columns = tl.broadcast_to((start + tl.arange(0, T.piece))[None, :], (T.rows, T.piece))
     if T.width % T.piece == 0:
         return tl.load(W + columns).to(ACC)
     else:
@@ -78,6 +79,15 @@ def load_scale(
         return load_channels(W, start, T, ACC)
     else:
         return load_channels(W, start, T, ACC) + tl.full((), offset, ACC)
+
+
+@triton.jit
+def load_powers(W: tl.tensor, KIND: tl.constexpr, ACC: tl.constexpr) -> tl.tuple:
+    """poly_norm's weights of x, its square and its cube."""
+    if KIND == "poly":
+        return tl.load(W + 2).to(ACC), tl.load(W + 1).to(ACC), tl.load(W).to(ACC)
+    else:
+        return (tl.zeros((), ACC),)
 
 
 @triton.jit
@@ -106,7 +116,7 @@ def forward_terms(x: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
 def forward_coefficients(
     sums: tl.tuple,
     live: tl.tensor,
-    W: tl.tensor,
+    powers: tl.tuple,
     eps: tl.tensor,
     T: tl.constexpr,
     KIND: tl.constexpr,
@@ -115,7 +125,7 @@ def forward_coefficients(
     for index in tl.static_range(len(sums)):
         value = inverse_rms(sums[index], live, eps, T.width)
         if KIND == "poly":
-            value *= tl.load(W + 2 - index).to(value.dtype)
+            value *= powers[index]
         found += (value,)
     return found
 
@@ -145,7 +155,7 @@ def backward_terms(x: tl.tensor, grad: tl.tensor, scale: tl.tensor, KIND: tl.con
 def backward_coefficients(
     sums: tl.tuple,
     live: tl.tensor,
-    W: tl.tensor,
+    powers: tl.tuple,
     eps: tl.tensor,
     T: tl.constexpr,
     KIND: tl.constexpr,
@@ -156,7 +166,7 @@ def backward_coefficients(
         for index in tl.static_range(3):
             inverse = inverse_rms(sums[index], live, eps, T.width)
             of_weight = inverse * sums[3 + index]
-            direct = inverse * tl.load(W + 2 - index).to(inverse.dtype) * (index + 1)
+            direct = inverse * powers[index] * (index + 1)
             factors += (direct, direct * (inverse * of_weight * (1.0 / T.width)))
             of_weights = (of_weight,) + of_weights
         return factors + of_weights + (sums[6],)
@@ -177,8 +187,3 @@ def input_gradient(
         return (grad * scale - x * c[0] * c[1] - c[2]) * c[0]
     else:
         return (grad * scale - x * c[0] * c[1]) * c[0]
-
-
-@triton.jit
-def zeros_like_each(terms: tl.tuple) -> tl.tuple:
-    return [tl.zeros_like(term) for term in terms]

@@ -9,6 +9,7 @@ from functools import cache
 from .device import DeviceProfile
 
 VECTOR_BYTES = 16
+MAX_WIDTH = 2**30
 WIDEST_HEAD_PIECE = 512
 
 
@@ -33,6 +34,15 @@ class Tiling:
     # Loop over the pieces at run time, keeping nothing per column on chip.
     stream: bool = False
     prefetch: bool = False
+    # The most registers that a thread may use, so that the planned programs fit a core; 0 for any.
+    registers: int = 0
+
+    def __post_init__(self) -> None:
+        # Columns are int32; rows, and so whole tensors, are addressed in int64.
+        if self.width > MAX_WIDTH:
+            raise NotImplementedError(
+                f"liger_ops: the kernels take rows of at most 2**30 elements, got {self.width}"
+            )
 
     @property
     def pieces(self) -> int:

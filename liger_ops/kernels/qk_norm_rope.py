@@ -57,10 +57,11 @@ def _load_scales(
     if W is None:
         one = tl.full((1, 1), 1.0, ACC)
         return one, one, one
-    elif offset is None:
-        return _load_parts(W, True, T, R, ACC)
     else:
-        return [part + tl.full((), offset, ACC) for part in _load_parts(W, True, T, R, ACC)]
+        parts = _load_parts(W + tl.zeros((T.rows, 1), tl.int32), True, T, R, ACC)
+        if offset is not None:
+            parts = [part + tl.full((), offset, ACC) for part in parts]
+        return parts
 
 
 @triton.jit

@@ -37,11 +37,15 @@ def as_rows(tensor: Tensor | None) -> Operand | None:
     return tensor, outer, middle, inner, middle_size, inner_size
 
 
-def elementwise_width(*tensors: Tensor) -> int:
+def elementwise_width(like: Tensor, *operands: Operand | None) -> int:
     """The row width for an elementwise kernel. Contiguous tensors are cut into short rows."""
-    if all(tensor.is_contiguous() for tensor in tensors):
-        return 8 if tensors[0].numel() % 8 == 0 else 1
-    return tensors[0].shape[-1]
+    if all_contiguous(*operands):
+        return 8 if like.numel() % 8 == 0 else 1
+    return like.shape[-1]
+
+
+def all_contiguous(*operands: Operand | None) -> bool:
+    return all(operand is None or len(operand) == 1 for operand in operands)
 
 
 def block_tiles(rows: int, T: Tiling) -> int:

@@ -127,9 +127,10 @@ def _write_gradient(
     spread: tl.tensor,
     logit_scale: tl.tensor,
     softcap: tl.tensor,
+    EVICT: tl.constexpr,
 ) -> None:
     kept, first_class, target_at, lse, lse_low, mass, hit = row
-    logits = tl.load(source + at, mask & kept, other=0.0)
+    logits = tl.load(source + at, mask & kept, other=0.0, eviction_policy=EVICT)
     z, slope = _scores(logits, logit_scale, softcap, lse.dtype)
     grad = exp(z - lse - lse_low) * mass - tl.where(at == target_at, hit, 0.0)
     if spread is not None:
@@ -137,7 +138,7 @@ def _write_gradient(
             grad -= spread
         else:
             grad -= spread * tl.load(WEIGHT + first_class + at, mask, other=0.0).to(z.dtype)
-    tl.store(result + at, grad * slope, mask)
+    tl.store(result + at, grad * slope, mask, eviction_policy=EVICT)
 
 
 @asserting_kernel
@@ -168,6 +169,7 @@ def cross_entropy_rows(
     When it does both, GRAD_LOSSES and GRAD_LSE are single values: the scales of the total's sums.
     """
     ACC: tl.constexpr = LSE.dtype.element_ty
+    EVICT: tl.constexpr = "evict_first" if T.reread else ""
     for index in range(tl.program_id(0), n_rows, tl.num_programs(0)):
         row = tl.cast(index, tl.int64)
         target = tl.load(TARGET + row)
@@ -237,11 +239,11 @@ def cross_entropy_rows(
                 # Backwards, since the end of the row is the likeliest part to be in cache still.
                 at = _body_columns((steps - 1 - step) * (T.rows * T.piece), T)
                 _write_gradient(
-                    result, source, at, at < body, state, WEIGHT, each, logit_scale, softcap
+                    result, source, at, at < body, state, WEIGHT, each, logit_scale, softcap, EVICT
                 )
             if T.width % T.piece != 0:
                 edge = _edge_columns(lead, body, T)
                 mask = lead + edge < T.width
                 _write_gradient(
-                    result, source, edge, mask, state, WEIGHT, each, logit_scale, softcap
+                    result, source, edge, mask, state, WEIGHT, each, logit_scale, softcap, EVICT
                 )

@@ -16,6 +16,7 @@ from .device import profile_of
 from .launch import TRITON_DTYPES, dense, kernel
 from .partial_sums import PartialSums
 from .rows import (
+    Operand,
     as_rows,
     block_count,
     block_tiles,
@@ -100,44 +101,44 @@ def _backward(
             store_block(GRAD_Q, block, -grad, T)
 
 
-def _shared_args(
-    width: int, p: Tensor, q: Tensor, labels: Tensor | None, reduction: str, ignore_index: int
-) -> tuple[Any, ...]:
-    divisor = defs.tvd.divisor(p, labels, reduction, ignore_index)
+def _arguments(
+    grad: Operand | None,
+    p: Tensor,
+    q: Tensor,
+    labels: Tensor | None,
+    reduction: str,
+    ignore_index: int,
+) -> tuple[int, int, tuple[Any, ...]]:
+    """The width and the number of rows, and the arguments that both kernels end with."""
+    operands = (as_rows(p), as_rows(q))
+    width = elementwise_width(p, *operands, grad) if labels is None else p.shape[1]
+    rows, divisor = p.numel() // width, defs.tvd.divisor(p, labels, reduction, ignore_index)
     divisors = (divisor, None) if isinstance(divisor, Tensor) else (None, float(divisor))
-    return as_rows(p), as_rows(q), dense(labels), *divisors, ignore_index, p.numel() // width
+    return width, rows, (*operands, dense(labels), *divisors, ignore_index, rows)
 
 
 @kernel_for(defs.tvd.tvd)
-def forward(result: Tensor, p: Tensor, q: Tensor, labels: Tensor | None, *options: Any) -> None:
+def forward(result: Tensor, p: Tensor, *rest: Any) -> None:
     if p.numel() == 0:
         result.zero_()
         return
-    width = elementwise_width(p, q) if labels is None else p.shape[1]
+    width, rows, shared = _arguments(None, p, *rest)
     summed = result.dim() == 0
     T = planning.blocks(profile_of(p.device), width, p.itemsize, summed)
-    tiles = block_tiles(p.numel() // width, T)
+    tiles = block_tiles(rows, T)
     partials = PartialSums(result if summed else None, None, T, tiles, result.dtype)
-    shared = _shared_args(width, p, q, labels, *options)
     args = (None if summed else (result,), partials.scratch, *shared)
     partials.add_up(_forward(p.device, tiles, args, T, TRITON_DTYPES[result.dtype]))
 
 
 @kernel_for(defs.tvd.tvd_backward)
 def backward(
-    results: Gradients,
-    grad: Tensor,
-    needs: int,
-    p: Tensor,
-    q: Tensor,
-    labels: Tensor | None,
-    *options: Any,
+    results: Gradients, grad: Tensor, needs: int, p: Tensor, q: Tensor, *rest: Any
 ) -> None:
     if p.numel() == 0:
         return
-    width = elementwise_width(p, q, grad) if labels is None else p.shape[1]
+    each, total = (None, grad) if grad.dim() == 0 else (as_rows(grad), None)
+    width, rows, shared = _arguments(each, p, q, *rest)
     T = planning.blocks(profile_of(p.device), width, p.itemsize)
-    grads = (None, grad) if grad.dim() == 0 else (as_rows(grad), None)
-    args = (*map(as_rows, results), *grads, *_shared_args(width, p, q, labels, *options))
-    tiles = block_tiles(p.numel() // width, T)
-    _backward(p.device, tiles, args, T, TRITON_DTYPES[compute_dtype(p, q)])
+    args = (*map(as_rows, results), each, total, *shared)
+    _backward(p.device, block_tiles(rows, T), args, T, TRITON_DTYPES[compute_dtype(p, q)])
