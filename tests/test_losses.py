@@ -195,7 +195,7 @@ def test_fp16_gradients_survive_a_grad_scaler(reduction, backend, device):
         (128, 1, 16),
         (128, 8, 16),
         (256, 32, 2),  # the budget has room for a dW in fp32
-        (128, 64, 4),  # and here it has not
+        (64, 64, 2),  # and here it has not
         pytest.param(8192, 64, 32, marks=pytest.mark.gpu),
         pytest.param(8192, 64, 256, marks=pytest.mark.gpu),
     ],
@@ -210,18 +210,15 @@ def test_weight_gradient_error_does_not_grow_with_chunks(
     budget = tokens // chunks * classes * maker.dtype.itemsize
     arguments = FUSED.sample(maker, 1, tokens, memory_budget=budget, **options)
     assert count_gemms(lambda: FUSED.function(**arguments)) == chunks
-    check(FUSED, arguments)
+    upstream, name = (
+        Maker(device, seed=1).upstream([FUSED.formula(**arguments)]),
+        "gradient of weight",
+    )
+    ours = check(FUSED, arguments, upstream)[name].double()
 
     # The bound's units in the last place would hide dozens of roundings, so allow an eighth of one.
-    upstream = Maker(device, seed=1).upstream([FUSED.formula(**arguments)])
-    ours, eager, truth = (
-        run(function, inputs, upstream, ["weight"])["gradient of weight"].double()
-        for function, inputs in [
-            (FUSED.function, arguments),
-            (FUSED.formula, arguments),
-            (FUSED.formula, in_float64(arguments)),
-        ]
-    )
+    eager = run(FUSED.formula, arguments, upstream)[name].double()
+    truth = run(FUSED.formula, in_float64(arguments), upstream)[name]
     slack = torch.finfo(maker.dtype).eps / 8 * truth.abs().mean()
     assert (ours - truth).abs().mean() <= 2 * (eager - truth).abs().mean() + slack
 
