@@ -29,7 +29,7 @@ _kernels: dict[Op, Callable[..., None]] = {}
 _reference = os.environ.get("LIGER_OPS_REFERENCE", "0") not in ("", "0")
 
 
-class use_reference:
+class use_reference:  # noqa: N801  (used as a function, like torch.no_grad)
     """Runs the PyTorch references instead of the Triton kernels, in the whole process.
 
     Call it to switch for good, or use it in a `with` statement to switch for a while. Compiled

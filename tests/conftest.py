@@ -49,6 +49,8 @@ def pytest_configure(config):
     # Probing the CPU's vector instructions takes 15 s with a cold cache, and tests nothing of ours.
     inductor.cpp.vec_isa_ok = False
     config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
+    # Triton 3.6's interpreter gives this on every loop.
+    config.addinivalue_line("filterwarnings", "ignore:Conversion of an array:DeprecationWarning")
     if hasattr(config, "workerinput"):
         torch.set_num_threads(1)
         return

@@ -104,6 +104,8 @@ def swiglu(gate, up):
 
 
 def embedding(weight, indices, padding_idx=None):
+    if weight.shape[1] == 0:  # F.embedding's backward faults on a GPU
+        return weight[indices]
     # Upcast, because eager sums 16-bit gradients in 16 bits on a CPU, which would excuse anything.
     return F.embedding(indices, upcast(weight), padding_idx).to(weight.dtype)
 

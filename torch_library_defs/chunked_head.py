@@ -10,7 +10,7 @@ summed in the first of these ways that applies:
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -41,7 +41,13 @@ def _round_up(value: int, multiple: int) -> int:
 
 def _flat(rows: _Rows, tokens: slice = slice(None)) -> _Rows:
     parts = (None if part is None else part.reshape(-1)[tokens] for part in rows)
-    return cast(_Rows, type(rows)._make(parts))
+    return type(rows)._make(parts)
+
+
+def _compact(matrix: Tensor) -> Tensor:
+    """cuBLAS faults on a small matrix whose strides reach past 32-bit offsets."""
+    reach = max(size * stride for size, stride in zip(matrix.shape, matrix.stride(), strict=True))
+    return matrix.contiguous() if reach >= 2**31 else matrix
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
@@ -67,11 +73,11 @@ class ChunkedHead:
         options: LossOptions,
         budget: int,
     ) -> None:
-        self.math, self.weight, self.bias, self.options = math, weight, bias, options
+        self.math, self.weight, self.bias, self.options = math, _compact(weight), bias, options
         self.budget = budget
         self.target = target.reshape(-1)
         self.tokens = self.target.shape[0]
-        self.x = x.reshape(self.tokens, x.shape[-1])
+        self.x = _compact(x.reshape(self.tokens, x.shape[-1]))
         self.wide = compute_dtype(x)
         self.all_classes = slice(0, options.classes)
 

@@ -43,7 +43,7 @@ def check_row_gradients(
 
 
 def widened_class_weight(weight: Tensor | None, rows: Tensor) -> Tensor | None:
-    """A mean's gradient for it is two terms that cancel, which must meet before they are rounded."""
+    """Its gradient in a mean is two terms that cancel, which must meet before any rounding."""
     if weight is None or not weight.requires_grad:
         return weight
     return weight.to(compute_dtype(weight, rows))
@@ -111,7 +111,7 @@ def register_row_formula(forward: Op, backward: Op, positions: tuple[int, ...]) 
         found = gradients.call_backward(backward, grad_losses, grad_lse, needs, *saved)
         return gradients.in_positions(ctx, positions, found)
 
-    forward.definition.register_autograd(formula, setup_context=setup_context)
+    forward.register_autograd(formula, setup_context=setup_context)
 
 
 def differentiate_rows(

@@ -71,6 +71,8 @@ def allocate_backward(grad: Tensor, indices: Tensor, count: int, padding_idx: An
 def reference_backward(
     grad: Tensor, indices: Tensor, count: int, padding_idx: int | None
 ) -> Tensor:
+    if grad.numel() == 0:  # ATen's CUDA kernel faults on rows of no width
+        return grad.new_zeros((count, grad.shape[-1]))
     wide, skipped = grad.to(compute_dtype(grad)), padding_row(padding_idx, count)
     summed = torch.ops.aten.embedding_dense_backward(wide, indices, count, skipped, False)
     return summed.to(grad.dtype)
@@ -96,4 +98,4 @@ def _formula(ctx: Any, grad: Tensor) -> gradients.Gradients:
     return gradients.in_positions(ctx, (0,), (summed,))
 
 
-embedding.definition.register_autograd(_formula, setup_context=_setup_context)
+embedding.register_autograd(_formula, setup_context=_setup_context)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from . import checks
 from .gradients import define_backward
+from .layout import empty_like
 from .op import Op
 from .precision import compute_dtype, promoted
 
@@ -22,7 +23,7 @@ def check_geglu(gate: Tensor, up: Tensor, approximate: str) -> None:
 
 
 def allocate(gate: Tensor, up: Tensor, *_: Any) -> Tensor:
-    return gate.new_empty(gate.shape, dtype=promoted(gate, up))
+    return empty_like(gate, promoted(gate, up))
 
 
 def swiglu_reference(gate: Tensor, up: Tensor) -> Tensor:

@@ -12,39 +12,50 @@ import torch
 from torch import Tensor
 
 from . import checks
+from .layout import empty_like
 from .op import Op, as_tuple, autograd_restored, in_forward_ad
 
 Gradients = tuple[Tensor | None, ...]
+
+_SAVED = object()
 
 
 def needs_of(ctx: Any, positions: Sequence[int]) -> int:
     # needs_input_grad stops short when trailing arguments equal their defaults.
     asked = ctx.needs_input_grad
-    return sum(1 << bit for bit, at in enumerate(positions) if at < len(asked) and asked[at])
+    return sum([1 << bit for bit, at in enumerate(positions) if at < len(asked) and asked[at]])
 
 
 def allocate_needed(needs: int, *inputs: Tensor | None) -> Gradients:
     return tuple(
-        like.new_empty(like.shape) if needs >> bit & 1 and like is not None else None
+        empty_like(like) if needs >> bit & 1 and like is not None else None
         for bit, like in enumerate(inputs)
     )
 
 
 def in_positions(ctx: Any, positions: Sequence[int], gradients: Sequence[Any]) -> Gradients:
     """One entry for each argument that autograd saw."""
-    placed = dict(zip(positions, gradients, strict=True))
-    return tuple(placed.get(at) for at in range(len(ctx.needs_input_grad)))
+    placed: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
+    for at, gradient in zip(positions, gradients, strict=True):
+        if gradient is not None:
+            placed[at] = gradient
+    return tuple(placed)
 
 
 def save_arguments(ctx: Any, args: Sequence[Any]) -> None:
-    ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in args))
-    ctx.options = [None if isinstance(value, Tensor) else value for value in args]
+    tensors, options = [], list(args)
+    for at, value in enumerate(args):
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            options[at] = _SAVED
+    ctx.save_for_backward(*tensors)
+    ctx.options = options
 
 
 def saved_arguments(ctx: Any) -> list[Any]:
     """Call once per backward: checkpointing hands each saved tensor out only once."""
-    pairs = zip(ctx.saved_tensors, ctx.options, strict=True)
-    return [option if tensor is None else tensor for tensor, option in pairs]
+    tensors = iter(ctx.saved_tensors)
+    return [next(tensors) if option is _SAVED else option for option in ctx.options]
 
 
 def call_backward(op: Op, *args: Any) -> Any:
@@ -147,13 +158,13 @@ def define_backward(
     )
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.needs = needs_of(ctx, positions)
-        ctx.stand_ins = count if linear and not ctx.needs >> count else 0
+        ctx.stand_ins = count if linear and not needs_of(ctx, positions[count:]) else 0
         save_arguments(ctx, inputs[ctx.stand_ins :])
 
     def formula(ctx: Any, *given: Tensor) -> Gradients:
         args = (*given[: ctx.stand_ins], *saved_arguments(ctx))
-        return in_positions(ctx, positions, call_backward(backward, *given, ctx.needs, *args))
+        found = call_backward(backward, *given, needs_of(ctx, positions), *args)
+        return in_positions(ctx, positions, found)
 
-    forward.definition.register_autograd(formula, setup_context=setup_context)
+    forward.register_autograd(formula, setup_context=setup_context)
     return backward

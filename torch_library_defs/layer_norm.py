@@ -6,6 +6,7 @@ from torch import Tensor
 
 from . import checks
 from .gradients import define_backward
+from .layout import empty_like
 from .op import Op
 from .precision import compute_dtype
 from .rms_norm import normalized
@@ -19,7 +20,7 @@ def check(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> 
 
 
 def allocate(x: Tensor, *_: Any) -> Tensor:
-    return x.new_empty(x.shape)
+    return empty_like(x)
 
 
 def reference(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:

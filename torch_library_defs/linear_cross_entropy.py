@@ -154,7 +154,10 @@ def _total_reference(
 def total_kernel(math: RowMath, results: tuple[Any, ...], *args: Any) -> None:
     total, lse, predicted, *grads = results
     _, loss_scale, z_scale, lse_square_scale, *head_args = args
-    stats, scales = RowStats(torch.empty_like(lse), lse, torch.empty_like(lse)), (loss_scale, z_scale)
+    stats, scales = (
+        RowStats(torch.empty_like(lse), lse, torch.empty_like(lse)),
+        (loss_scale, z_scale),
+    )
     _head(math, *head_args).statistics_and_gradients(
         stats, predicted, HeadGrads(*grads), scales, lse_square_scale
     )
@@ -221,7 +224,7 @@ def _formula_total(ctx: Any, grad: Tensor | None, *_: Any) -> gradients.Gradient
     return gradients.in_positions(ctx, positions[:3], found)
 
 
-linear_cross_entropy_total.definition.register_autograd(_formula_total, setup_context=_setup_total)
+linear_cross_entropy_total.register_autograd(_formula_total, setup_context=_setup_total)
 
 
 def _autocast(tensor: Any) -> Any:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from . import eager_dispatch
 from .checks import ArgumentError
 
 NAMESPACE = "liger"
@@ -24,6 +25,11 @@ def in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
 
 
+def _untraced(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Or Dynamo would compile the kernel's frame when a frame that it skipped calls the op."""
+    return torch._disable_dynamo(lambda *args: kernel(*args))
+
+
 class Signature:
     """An op's name and arguments, and the check that every way of calling it goes through."""
 
@@ -36,9 +42,12 @@ class Signature:
         self.check = check
         self._defaults = tuple(argument.default_value for argument in parsed.arguments)
 
+    def with_defaults(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The dispatcher drops trailing arguments that equal their defaults."""
+        return args + self._defaults[len(args) :]
+
     def checked(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """All the arguments, checked: the dispatcher drops trailing ones that equal the default."""
-        args += self._defaults[len(args) :]
+        args = self.with_defaults(args)
         try:
             self.check(*args)
         except ArgumentError as error:
@@ -86,7 +95,9 @@ class Op(Signature):
         self.definition.register_fake(lambda *args: allocate(*self.checked(args)))
         self.overload = getattr(getattr(torch.ops, NAMESPACE), self.name).default
         # A custom op has no forward-mode formula, and torch.func.jvp would take that for zero.
-        LIBRARY.impl(self.name, self.decomposed, _TRANSFORM_KEY)
+        LIBRARY.impl(self.name, _untraced(self.decomposed), _TRANSFORM_KEY)
+        self.apply: Callable[..., Any] | None = None
+        eager_dispatch.install(LIBRARY, self)
 
     def __call__(self, *args: Any) -> Any:
         if in_forward_ad():
@@ -96,6 +107,13 @@ class Op(Signature):
     def decomposed(self, *args: Any) -> Any:
         """The op as the plain PyTorch ops of its reference, which every transform understands."""
         return self.reference(*self.checked(args))
+
+    def register_autograd(
+        self, formula: Callable[..., Any], setup_context: Callable[..., None]
+    ) -> None:
+        self.definition.register_autograd(formula, setup_context=setup_context)
+        name = "Liger" + self.name.title().replace("_", "")
+        self.apply = eager_dispatch.function_applier(name, setup_context, formula)
 
     def register_kernel(self, device_type: str, kernel: Callable[..., None]) -> None:
         """Has `kernel(results, *arguments)` fill the results for tensors of one device type."""
@@ -160,7 +178,7 @@ class Composite(Signature):
         self.body = body
         LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
         for key in ("CompositeImplicitAutograd", _TRANSFORM_KEY):
-            LIBRARY.impl(self.name, self.decomposed, key)
+            LIBRARY.impl(self.name, _untraced(self.decomposed), key)
         self.overload = getattr(getattr(torch.ops, NAMESPACE), self.name).default
 
     def __call__(self, *args: Any) -> Any:

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from . import checks, rms_norm, rotary
 from .gradients import define_backward
+from .layout import empty_in_order_of
 from .op import Op
 
 
@@ -38,8 +39,8 @@ def allocate(
     heads_dim: int,
 ) -> rotary.Pair:
     return (
-        rotary.empty_in_order_of(q, rms_norm.result_dtype(q.dtype, q_weight, casting_mode)),
-        rotary.empty_in_order_of(k, rms_norm.result_dtype(k.dtype, k_weight, casting_mode)),
+        empty_in_order_of(q, rms_norm.result_dtype(q.dtype, q_weight, casting_mode)),
+        empty_in_order_of(k, rms_norm.result_dtype(k.dtype, k_weight, casting_mode)),
     )
 
 

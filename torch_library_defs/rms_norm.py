@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import checks, gradients
+from .layout import empty_like
 from .op import Op
 from .precision import compute_dtype, promoted, rounded
 
@@ -37,7 +38,7 @@ def check(x: Tensor, weight: Tensor | None, eps: float, offset: float, casting_m
 def allocate(
     x: Tensor, weight: Tensor | None, eps: float, offset: float, casting_mode: str
 ) -> Tensor:
-    return x.new_empty(x.shape, dtype=result_dtype(x.dtype, weight, casting_mode))
+    return empty_like(x, result_dtype(x.dtype, weight, casting_mode))
 
 
 def reference(
@@ -67,7 +68,7 @@ def check_fused(x: Tensor, residual: Tensor, *norm_args: Any) -> None:
 
 
 def allocate_fused(x: Tensor, residual: Tensor, *norm_args: Any) -> tuple[Tensor, Tensor]:
-    h = x.new_empty(x.shape, dtype=promoted(x, residual))
+    h = empty_like(x, promoted(x, residual))
     return allocate(h, *norm_args), h
 
 
@@ -130,7 +131,8 @@ def _formula_fused(ctx: Any, grad_y: Tensor | None, grad_h: Tensor | None) -> gr
         grad_sum, grad_weight = gradients.call_backward(
             fused_add_rms_norm_backward, grad_y, grad_h, needs, *gradients.saved_arguments(ctx)
         )
-    return gradients.in_positions(ctx, (0, 1, 2), (grad_sum, grad_sum, grad_weight))
+    grad_x, grad_residual = (grad_sum if asked else None for asked in ctx.needs_input_grad[:2])
+    return gradients.in_positions(ctx, (0, 1, 2), (grad_x, grad_residual, grad_weight))
 
 
-fused_add_rms_norm.definition.register_autograd(_formula_fused, setup_context=_setup_fused)
+fused_add_rms_norm.register_autograd(_formula_fused, setup_context=_setup_fused)

@@ -8,29 +8,12 @@ from torch import Tensor
 
 from . import checks
 from .gradients import Gradients, allocate_needed, define_backward
+from .layout import empty_in_order_of
 from .op import Op
 from .precision import compute_dtype
 
 Pair = tuple[Tensor, Tensor]
 GRADS = ("grad_q", "grad_k")
-
-
-def empty_in_order_of(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """A dense tensor whose dimensions lie in memory in the order of x's.
-
-    `empty_like` would do, but its fake and real forms place expanded dimensions differently.
-    """
-    sizes, strides = x.shape, x.stride()
-    # Dimensions that take no room say nothing about order, and stay where they are.
-    slots = [dim for dim in range(4) if sizes[dim] != 1 and strides[dim] != 0]
-    order = [0, 1, 2, 3]
-    for slot, dim in zip(slots, sorted(slots, key=strides.__getitem__, reverse=True), strict=True):
-        order[slot] = dim
-    dense, step = [0, 0, 0, 0], 1
-    for dim in reversed(order):
-        dense[dim] = step
-        step = step * sizes[dim]
-    return x.new_empty_strided(sizes, dense, dtype=dtype)
 
 
 def allocate(q: Tensor, k: Tensor, *_: Any) -> Pair:

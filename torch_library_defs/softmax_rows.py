@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .precision import compute_dtype
@@ -49,7 +50,10 @@ class RowGrads(NamedTuple):
 
 def pick(values: Tensor, target: Tensor) -> Tensor:
     """`values[target]`, where a negative index is an error too."""
-    return values.index_select(0, target.reshape(-1)).view(target.shape)
+    if not values.requires_grad:
+        return values.index_select(0, target.reshape(-1)).view(target.shape)
+    # index_select's gradient is summed in no fixed order. This one is serial, hence the float64.
+    return F.embedding(target, values.double()[:, None]).squeeze(-1).to(values.dtype)
 
 
 def scores(logits: Tensor, kept: Tensor, options: LossOptions) -> Tensor:
@@ -112,7 +116,8 @@ def class_weight_gradient(
     grad = torch.where(kept, rows.grad_losses, 0)[:, None]
     hit = surprise.gather(1, safe[:, None]) * grad * (1 - options.label_smoothing)
     # Unlike index_add, this sums in the same order on every run.
-    total = torch.ops.aten.embedding_dense_backward(hit, safe, options.classes, -1, False)[:, 0]
+    summed = torch.ops.aten.embedding_dense_backward(hit.double(), safe, options.classes, -1, False)
+    total = summed[:, 0].to(hit.dtype)
     if options.label_smoothing:
         total += (surprise * grad).sum(0) * (options.label_smoothing / options.classes)
     return total

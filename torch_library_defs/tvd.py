@@ -31,7 +31,7 @@ def allocate(p: Tensor, q: Tensor, *options: Any) -> Tensor:
     return p.new_empty(result_shape(p, q, *options), dtype=compute_dtype(p, q))
 
 
-def divisor(p: Tensor, labels: Tensor | None, reduction: str, ignore_index: int) -> Tensor | int:
+def divisor(p: Tensor, labels: Tensor | None, reduction: str, ignore_index: int) -> Any:
     """What the sum is divided by; at least 1, so that a mean of nothing is 0."""
     if reduction in ("none", "sum"):
         return 1

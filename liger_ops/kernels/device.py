@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -35,7 +36,7 @@ def profile_of(device: torch.device) -> DeviceProfile:
     if device.type != "cuda":
         # The interpreter: few cores, so that small inputs also loop and sum partial results.
         return DeviceProfile(cores=2, threads_per_core=256)
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     nvidia = torch.version.hip is None
     return DeviceProfile(
         cores=properties.multi_processor_count,

@@ -27,7 +27,7 @@ from .rows import (
     store_block,
 )
 
-SPAN = tl.constexpr(32)
+SPAN = tl.constexpr(16)
 
 
 @asserting_kernel
@@ -50,16 +50,15 @@ def _gather(
 
 @triton.jit
 def _sum_rows(
+    total: tl.tensor,
     X: tl.tuple,
     ORDER: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
     columns: tl.tensor,
     T: tl.constexpr,
-    ACC: tl.constexpr,
 ) -> tl.tensor:
-    """The sum of X's rows `ORDER[first:end]`, or `first:end` without an order."""
-    total = tl.zeros((T.piece,), ACC)
+    """Adds X's rows `ORDER[first:end]`, or `first:end` without an order."""
     for base in range(first, end, T.rows):
         for step in tl.static_range(T.rows):
             row = tl.cast(base + step, tl.int64)
@@ -67,7 +66,7 @@ def _sum_rows(
             if ORDER is not None:
                 row = tl.load(ORDER + row, live, other=0)
             pointers = row_pointers(X, row, T.width) + columns
-            total += tl.load(pointers, live & (columns < T.width), other=0.0).to(ACC)
+            total += tl.load(pointers, live & (columns < T.width), other=0.0).to(total.dtype)
     return total
 
 
@@ -75,8 +74,8 @@ def _sum_rows(
 def _sum_spans(
     SPANS: tl.tuple,
     GRAD: tl.tuple,
-    SORTED: tl.tensor,
     ORDER: tl.tensor,
+    SORTED: tl.tensor,
     skipped: tl.tensor,
     tiles: tl.tensor,
     T: tl.constexpr,
@@ -87,7 +86,8 @@ def _sum_spans(
         columns += tl.arange(0, T.piece)
         index = tl.load(SORTED + span * SPAN)
         if (index == tl.load(SORTED + span * SPAN + SPAN - 1)) & (index != skipped):
-            total = _sum_rows(GRAD, ORDER, span * SPAN, span * SPAN + SPAN, columns, T, ACC)
+            total = tl.zeros((T.piece,), ACC)
+            total = _sum_rows(total, GRAD, ORDER, span * SPAN, span * SPAN + SPAN, columns, T)
             tl.store(row_pointers(SPANS, span, T.width) + columns, total, columns < T.width)
 
 
@@ -96,28 +96,27 @@ def _sum_runs(
     OUT: tl.tuple,
     SPANS: tl.tuple,
     GRAD: tl.tuple,
-    SORTED: tl.tensor,
     ORDER: tl.tensor,
-    RUN_ENDS: tl.tensor,
-    table_rows: tl.tensor,
+    RUN_STARTS: tl.tensor,
     skipped: tl.tensor,
     tiles: tl.tensor,
     T: tl.constexpr,
     ACC: tl.constexpr,
 ) -> None:
+    """Writes every row of the table's gradient. The rows of zeros hide the others' latency."""
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
-        first, columns = tl.cast(tile // T.pieces, tl.int64), tile % T.pieces * T.piece
+        index, columns = tl.cast(tile // T.pieces, tl.int64), tile % T.pieces * T.piece
         columns += tl.arange(0, T.piece)
-        index, end = tl.load(SORTED + first), tl.load(RUN_ENDS + first)
-        starts_run = index != tl.load(SORTED + first - 1, first > 0, other=-1)
-        if starts_run & (index != skipped) & (index >= 0) & (index < table_rows):
+        first, end = tl.load(RUN_STARTS + index), tl.load(RUN_STARTS + index + 1)
+        total = tl.zeros((T.piece,), ACC)
+        if (first < end) & (index != skipped):
             first_span, end_span = tl.cdiv(first, SPAN), end // SPAN
             head_end = tl.minimum(first_span * SPAN, end)
             tail = tl.maximum(end_span * SPAN, head_end)
-            total = _sum_rows(GRAD, ORDER, first, head_end, columns, T, ACC)
-            total += _sum_rows(SPANS, None, first_span, end_span, columns, T, ACC)
-            total += _sum_rows(GRAD, ORDER, tail, end, columns, T, ACC)
-            tl.store(row_pointers(OUT, index, T.width) + columns, total, columns < T.width)
+            total = _sum_rows(total, GRAD, ORDER, first, head_end, columns, T)
+            total = _sum_rows(total, SPANS, None, first_span, end_span, columns, T)
+            total = _sum_rows(total, GRAD, ORDER, tail, end, columns, T)
+        tl.store(row_pointers(OUT, index, T.width) + columns, total, columns < T.width)
 
 
 @kernel_for(defs.embedding.embedding)
@@ -134,20 +133,21 @@ def forward(result: Tensor, weight: Tensor, indices: Tensor, padding_idx: int | 
 def backward(
     result: Tensor, grad: Tensor, indices: Tensor, table_rows: int, padding_idx: int | None
 ) -> None:
-    result.zero_()
     if grad.numel() == 0:
+        result.zero_()
         return
     width, device, wide = grad.shape[-1], grad.device, compute_dtype(grad)
     # A radix sort's time goes with the width of its keys.
-    keys = indices.reshape(-1).to(torch.int32 if table_rows < 2**31 else torch.int64)
+    keys = indices.reshape(-1).to(torch.int32 if table_rows < 2**30 else torch.int64)
     sorted_keys, order = keys.sort(stable=True)
-    run_ends = torch.searchsorted(sorted_keys, sorted_keys, right=True)
+    every_row = torch.arange(table_rows + 1, dtype=keys.dtype, device=device)
+    run_starts = torch.searchsorted(sorted_keys, every_row)
     spans = grad.new_empty((keys.numel() // SPAN.value, width), dtype=wide)
     T = planning.row_sums(profile_of(device), width, grad.itemsize)
     skipped = defs.embedding.padding_row(padding_idx, table_rows)
-    sources = ((spans,), as_rows(grad), sorted_keys, order)
+    sources = ((spans,), as_rows(grad), order)
     tiles = spans.shape[0] * T.pieces
-    _sum_spans(device, tiles, (*sources, skipped, tiles), T, TRITON_DTYPES[wide])
-    tiles = keys.numel() * T.pieces
-    args = ((result,), *sources, run_ends, table_rows, skipped, tiles)
+    _sum_spans(device, tiles, (*sources, sorted_keys, skipped, tiles), T, TRITON_DTYPES[wide])
+    tiles = table_rows * T.pieces
+    args = ((result,), *sources, run_starts, skipped, tiles)
     _sum_runs(device, tiles, args, T, TRITON_DTYPES[wide])

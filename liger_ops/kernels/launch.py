@@ -14,7 +14,6 @@ through `triton.compile`, specialised only on what is stated here:
 """
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import is_dataclass
 from typing import Any
 
@@ -61,6 +60,10 @@ def describe(args: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
             tensor = arg[0]
             address = tensor.data_ptr()
             bits = address | _VECTOR_BYTES
+            if len(arg) == 1:
+                kinds.append((tensor.dtype, bits & -bits, 1, False))
+                values.append((address,))
+                continue
             for stride in arg[_STRIDES]:
                 bits |= stride * tensor.itemsize
             wide = len(arg) > 4 and max(arg[4:]) >= _NARROW_COUNT
@@ -102,16 +105,18 @@ class Kernel:
         if INTERPRETING:
             self.function[(programs,)](*args, T, *constants)
             return programs
-        kinds, values = describe(args)
         index = device.index
+        if torch._C._cuda_getDevice() != index:
+            # Triton loads and launches on the current device.
+            with torch.cuda.device(index):
+                return self(device, tiles, args, T, *constants)
+        kinds, values = describe(args)
         key = (self, index, kinds, T, constants)
-        # Triton loads and launches on the current device.
-        with _SAME_DEVICE if torch._C._cuda_getDevice() == index else torch.cuda.device(index):
-            variant = _variants.get(key)
-            if variant is None:
-                variant = _variants[key] = _Variant(self.compile(kinds, T, constants), T)
-            programs = min(programs, variant.most_programs)
-            variant.launch(programs, torch._C._cuda_getCurrentRawStream(index), values, T, constants)
+        variant = _variants.get(key)
+        if variant is None:
+            variant = _variants[key] = _Variant(self.compile(kinds, T, constants), T)
+        programs = min(programs, variant.most_programs)
+        variant.launch(programs, torch._C._cuda_getCurrentRawStream(index), values, T, constants)
         return programs
 
     def compile(
@@ -147,9 +152,6 @@ class Kernel:
             options["maxnreg"] = T.registers
         source = ASTSource(self.function, signature, fixed, attributes)
         return triton.compile(source, target=target, options=options)
-
-
-_SAME_DEVICE = nullcontext()
 
 
 class _ConstantFields:

@@ -79,14 +79,19 @@ def held(
                 prefetch_row(G, tile + step, T)
                 if GH is not None:
                     prefetch_row(GH, tile + step, T)
-        xs, grads, passed, totals = (), (), (), None
+        totals = None
+        for i in tl.static_range(T.pieces):
+            totals = math.add_each(totals, (load_block(X, (rows, live, i * T.piece), T, ACC),))
+        mean = math.sum_each(totals)[0] * (1.0 / T.width)
+        # The compiler merges repeated loads of a row, and so holds it, unless a barrier parts them.
+        if T.reread and KIND == "layer":
+            tl.debug_barrier()
+        xs, grads, passed = (), (), ()
         for i in tl.static_range(T.pieces):
             xs += (load_block(X, (rows, live, i * T.piece), T, ACC),)
             grads += (load_block(G, (rows, live, i * T.piece), T, ACC),)
             if GH is not None and not T.reread:
                 passed += (load_block(GH, (rows, live, i * T.piece), T, ACC),)
-            totals = math.add_each(totals, (xs[i],))
-        mean = math.sum_each(totals)[0] * (1.0 / T.width)
         terms = None
         for i in tl.static_range(T.pieces):
             x = math.centered(xs[i], mean, i * T.piece, T, KIND)
@@ -95,7 +100,6 @@ def held(
         sums = math.sum_each(terms)
         c = math.backward_coefficients(sums, live, powers, epsilon, T, KIND)
         if T.reread:
-            # Keeps the compiler from merging the loads below with those above.
             tl.debug_barrier()
         of_weight, of_bias = (), ()
         for i in tl.static_range(T.pieces):
@@ -108,7 +112,9 @@ def held(
             if DX is not None:
                 dx = math.input_gradient(x, grad, scale, c, KIND)
                 if GH is not None:
-                    dx += load_block(GH, (rows, live, i * T.piece), T, ACC) if T.reread else passed[i]
+                    dx += (
+                        load_block(GH, (rows, live, i * T.piece), T, ACC) if T.reread else passed[i]
+                    )
                 store_block(DX, (rows, live, i * T.piece), dx, T)
             of_weight += (grad * (x * c[0]),)
             of_bias += (grad,)

@@ -7,6 +7,11 @@ each element. KIND is "rms", "layer" (whose x arrives centred) or "poly".
 import triton
 import triton.language as tl
 
+from ..backend import INTERPRETING
+
+# A GPU sums as a tree. Along any axis but the last, the interpreter adds one value at a time.
+SERIAL_SUMS = tl.constexpr(INTERPRETING)
+
 
 @triton.jit
 def add_each(totals: tl.tuple, terms: tl.tuple) -> tl.tuple:
@@ -21,8 +26,16 @@ def add_each(totals: tl.tuple, terms: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def _sum_joined(joined: tl.tensor) -> tl.tensor:
+    if SERIAL_SUMS:
+        return tl.sum(joined.to(tl.float64), 1, keep_dims=True).to(joined.dtype)
+    else:
+        return tl.sum(joined, 1, keep_dims=True)
+
+
+@triton.jit
 def _sum_four(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tuple:
-    first, second = tl.split(tl.sum(tl.join(tl.join(a, b), tl.join(c, d)), 1, keep_dims=True))
+    first, second = tl.split(_sum_joined(tl.join(tl.join(a, b), tl.join(c, d))))
     a, b = tl.split(first)
     c, d = tl.split(second)
     return a, b, c, d
@@ -34,7 +47,7 @@ def sum_each(terms: tl.tuple) -> tl.tuple:
     if len(terms) == 1:
         return (tl.sum(terms[0], 1, keep_dims=True),)
     elif len(terms) == 2:
-        first, second = tl.split(tl.sum(tl.join(terms[0], terms[1]), 1, keep_dims=True))
+        first, second = tl.split(_sum_joined(tl.join(terms[0], terms[1])))
         return first, second
     elif len(terms) == 3:
         return _sum_four(terms[0], terms[1], terms[2], terms[2])[:3]
@@ -52,9 +65,7 @@ def inverse_rms(
 
 
 @triton.jit
-def load_channels(
-    W: tl.tensor, start: tl.tensor, T: tl.constexpr, ACC: tl.constexpr
-) -> tl.tensor:
+def load_channels(W: tl.tensor, start: tl.tensor, T: tl.constexpr, ACC: tl.constexpr) -> tl.tensor:
     # Loaded for every row, from L1: one row's layout would be converted through shared memory.
     columns = tl.broadcast_to((start + tl.arange(0, T.piece))[None, :], (T.rows, T.piece))
     if T.width % T.piece == 0:

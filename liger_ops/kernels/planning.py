@@ -3,8 +3,9 @@
 No plan depends on the number of rows, so new batch sizes compile nothing.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import Any
 
 from .device import DeviceProfile
 
@@ -34,6 +35,8 @@ class Tiling:
     # Loop over the pieces at run time, keeping nothing per column on chip.
     stream: bool = False
     prefetch: bool = False
+    # The most heads of one token that a row of a rotary kernel takes.
+    heads: int = 1
     # The most registers that a thread may use, so that the planned programs fit a core; 0 for any.
     registers: int = 0
 
@@ -68,28 +71,36 @@ def _warps(threads: int, profile: DeviceProfile) -> int:
     return max(min(threads, profile.max_threads) // profile.warp_size, 1)
 
 
-def held_rows(
-    profile: DeviceProfile, width: int, itemsize: int, vectors: int, threads: int, **settings: int
+def _whole_rows(
+    profile: DeviceProfile, width: int, itemsize: int, per_row: int, vectors: int, **settings: Any
 ) -> Tiling:
-    """Whole rows, at most `vectors` 16-byte vectors for each of at least `threads` threads.
+    """Rows shared by `per_row` threads each, with more of them until a thread has `vectors`.
 
     A row is cut into equal power-of-two pieces (5120 is 5 x 1024) rather than padded to one.
     """
     vector = VECTOR_BYTES // itemsize
-    per_row = next_power_of_2(ceil_div(width, vector * vectors))
-    # Neighbouring threads cover at least a cache line or two.
-    per_row = min(max(per_row, 16), next_power_of_2(ceil_div(width, vector)), profile.max_threads)
-    piece, threads = per_row * vector, max(threads, per_row)
+    per_row = min(per_row, next_power_of_2(ceil_div(width, vector)), profile.max_threads)
+    piece, threads = per_row * vector, max(128, per_row)
     repeats = next_power_of_2(vectors // ceil_div(width, piece) + 1) // 2 or 1
     rows = threads // per_row * repeats
-    return Tiling(profile, width, piece, rows, _warps(threads, profile), **settings)  # type: ignore[arg-type]
+    return Tiling(profile, width, piece, rows, _warps(threads, profile), **settings)
+
+
+def _threads_for(row_bytes: int, vectors: int) -> int:
+    """The fewest threads that hold a row in so many vectors each. Few threads exchange less."""
+    return max(next_power_of_2(ceil_div(row_bytes, VECTOR_BYTES * vectors)), 16)
 
 
 @cache
 def norm_forward(profile: DeviceProfile, width: int, itemsize: int) -> Tiling:
-    if width * itemsize > 65536:
-        return Tiling(profile, width, 32768 // itemsize, 1, _warps(1024, profile), stream=True)
-    return held_rows(profile, width, itemsize, 4, 128)
+    row_bytes = width * itemsize
+    if row_bytes > 65536:
+        piece, warps = 32768 // itemsize, _warps(1024, profile)
+        # One row a core at a time, so that the rows are still in L2 for the second pass.
+        return Tiling(profile, width, piece, 1, warps, programs_per_core=1, stream=True)
+    # Two programs of 256 threads fit a core even when one of 512 would be alone.
+    per_row = max(min(_threads_for(row_bytes, 5), 256), _threads_for(row_bytes, 10))
+    return _whole_rows(profile, width, itemsize, per_row, 4)
 
 
 @cache
@@ -97,23 +108,19 @@ def norm_backward(
     profile: DeviceProfile, width: int, itemsize: int, inputs: int, sums: int
 ) -> Tiling:
     """For a kernel that reads `inputs` tensors and keeps `sums` running sums for each column."""
-    if width * itemsize > 49152:
-        return Tiling(
-            profile, width, 1024, 8, _warps(512, profile), programs_per_core=1, stream=True
-        )
-    if width * itemsize > 16384:
-        return held_rows(
-            profile,
-            width,
-            itemsize,
-            5,
-            128,
-            programs_per_core=2,
-            reread=True,
-            prefetch=profile.bulk_prefetch,
-        )
-    stages = 3 if profile.staging_bytes >= 2 * inputs * 32768 else 1
-    return held_rows(profile, width, itemsize, 3, 128, programs_per_core=4, stages=stages)
+    row_bytes = width * itemsize
+    if row_bytes > 49152:
+        piece, warps = 8192 // itemsize, _warps(512, profile)
+        return Tiling(profile, width, piece, 4, warps, programs_per_core=1, stream=True)
+    per_row = _threads_for(row_bytes, 5)
+    if per_row <= 256 or (sums == 0 and row_bytes <= 32768):
+        per_row = max(per_row, min(_threads_for(row_bytes, 2), 128))
+        T = _whole_rows(profile, width, itemsize, per_row, 2, programs_per_core=4)
+        # Two tiles of each input wait in shared memory, beside what the sums exchange.
+        staged = 2 * inputs * T.rows * T.pieces * T.piece * itemsize + 16384
+        return replace(T, stages=3) if staged <= profile.staging_bytes else T
+    settings = {"programs_per_core": 1, "reread": True, "prefetch": profile.bulk_prefetch}
+    return _whole_rows(profile, width, itemsize, 512, 1, **settings)
 
 
 @cache
@@ -150,7 +157,27 @@ def rotary(profile: DeviceProfile, head_size: int, pairs: int, itemsize: int) ->
     """A row is one head, and a piece is that many of its pairs."""
     piece = min(next_power_of_2(pairs or head_size), WIDEST_HEAD_PIECE)
     rows = max(128 * VECTOR_BYTES // itemsize // piece, 1)
-    return Tiling(profile, head_size, piece, rows, _warps(128, profile))
+    return Tiling(profile, head_size, piece, rows, _warps(128, profile), heads=4)
+
+
+@dataclass(frozen=True, eq=False)
+class HeadGroups:
+    count: int
+    group: int
+    groups: int
+
+
+@cache
+def head_groups(count: int, T: Tiling) -> HeadGroups:
+    groups = ceil_div(count, T.heads)
+    return HeadGroups(count, ceil_div(count, groups or 1), groups)
+
+
+@cache
+def rotary_norm_forward(
+    profile: DeviceProfile, head_size: int, pairs: int, itemsize: int
+) -> Tiling:
+    return rotary(profile, head_size, pairs, itemsize)
 
 
 @cache
@@ -159,7 +186,7 @@ def rotary_norm_backward(
 ) -> Tiling:
     forward = rotary(profile, head_size, pairs, itemsize)
     return Tiling(
-        profile, head_size, forward.piece, forward.rows, forward.warps, programs_per_core=8
+        profile, head_size, forward.piece, forward.rows, forward.warps, programs_per_core=8, heads=2
     )
 
 
@@ -167,5 +194,5 @@ def rotary_norm_backward(
 def softmax(profile: DeviceProfile, width: int, itemsize: int, twice: bool) -> Tiling:
     """One row a program, walked as `rows` vectors of `piece` logits at a time."""
     vector = VECTOR_BYTES // itemsize
-    lanes = min(next_power_of_2(ceil_div(width, vector)), 4096 if twice else 1024)
-    return Tiling(profile, width, vector, lanes, _warps(lanes // (4 if twice else 2), profile))
+    lanes = min(next_power_of_2(ceil_div(width, vector)), 2048 if twice else 1024)
+    return Tiling(profile, width, vector, lanes, _warps(lanes // 2, profile))

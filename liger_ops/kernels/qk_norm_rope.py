@@ -4,6 +4,7 @@ A head is held as two or three parts: the first channels of its pairs, the secon
 channels that pass through. Heads too wide for that go through rms_norm's kernel and then rope's.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import triton
@@ -39,6 +40,23 @@ def _load_parts(
         return parts + (tl.load(pointers + columns, live & (columns < T.width), other=0.0).to(ACC),)
     else:
         return parts
+
+
+@triton.jit
+def _load_group(
+    X: tl.tuple,
+    place: tl.tuple,
+    live: tl.tensor,
+    HEADS: tl.constexpr,
+    T: tl.constexpr,
+    R: tl.constexpr,
+    ACC: tl.constexpr,
+) -> tl.tuple:
+    heads = ()
+    for member in tl.static_range(HEADS.group):
+        exists = rotary_math.member_live(place, live, member, HEADS)
+        heads += (_load_parts(rotary_math.head_pointers(X, place, member), exists, T, R, ACC),)
+    return heads
 
 
 @triton.jit
@@ -91,16 +109,18 @@ def _forward_heads(
     COS, SIN, seq, eps = shared
     for tile in range(first_tile, tl.cdiv(n_rows, T.rows), tl.num_programs(0)):
         place, live = rotary_math.locate_heads(tile, n_rows, seq, HEADS, T)
-        xs = _load_parts(rotary_math.head_pointers(X, place), live, T, R, ACC)
+        heads = _load_group(X, place, live, HEADS, T, R, ACC)
         angles = rotary_math.load_angles(COS, SIN, place, live, 0, T, R, ACC)
         scales = _load_scales(W, offset, T, R, ACC)
-        squares = _sum_parts([norm_math.forward_terms(x, "rms") for x in xs])[0]
-        inverse = norm_math.inverse_rms(squares, live, eps, T.width)
-        ys = ()
-        for i in tl.static_range(len(xs)):
-            ys += (norm_math.scaled(xs[i], inverse, scales[i], ROUND, X[0].dtype.element_ty),)
-        ys = rotary_math.rotated(ys[0], ys[1], angles, False) + ys[2:]
-        _store_parts(rotary_math.head_pointers(OUT, place), live, ys, T, R)
+        for member in tl.static_range(HEADS.group):
+            xs, exists = heads[member], rotary_math.member_live(place, live, member, HEADS)
+            squares = _sum_parts([norm_math.forward_terms(x, "rms") for x in xs])[0]
+            inverse = norm_math.inverse_rms(squares, exists, eps, T.width)
+            ys = ()
+            for i in tl.static_range(len(xs)):
+                ys += (norm_math.scaled(xs[i], inverse, scales[i], ROUND, X[0].dtype.element_ty),)
+            ys = rotary_math.rotated(ys[0], ys[1], angles, False) + ys[2:]
+            _store_parts(rotary_math.head_pointers(OUT, place, member), exists, ys, T, R)
 
 
 @kernel
@@ -157,21 +177,24 @@ def _backward_heads(
     tiles = tl.cdiv(n_rows, T.rows)
     for tile in tl.range(first_tile, tiles, tl.num_programs(0), num_stages=T.stages):
         place, live = rotary_math.locate_heads(tile, n_rows, seq, HEADS, T)
-        xs = _load_parts(rotary_math.head_pointers(X, place), live, T, R, ACC)
-        turned = _load_parts(rotary_math.head_pointers(G, place), live, T, R, ACC)
+        heads = _load_group(X, place, live, HEADS, T, R, ACC)
+        upstream = _load_group(G, place, live, HEADS, T, R, ACC)
         angles = rotary_math.load_angles(COS, SIN, place, live, 0, T, R, ACC)
-        grads = rotary_math.rotated(turned[0], turned[1], angles, True) + turned[2:]
-        terms = ()
-        for i in tl.static_range(len(xs)):
-            terms += (norm_math.backward_terms(xs[i], grads[i], scales[i], "rms"),)
-        c = norm_math.backward_coefficients(_sum_parts(terms), live, None, eps, T, "rms")
-        dxs, of_weight = (), ()
-        for i in tl.static_range(len(xs)):
-            dxs += (norm_math.input_gradient(xs[i], grads[i], scales[i], c, "rms"),)
-            of_weight += (grads[i] * (xs[i] * c[0]),)
-        if DX is not None:
-            _store_parts(rotary_math.head_pointers(DX, place), live, dxs, T, R)
-        weight_sums = norm_math.add_each(weight_sums, of_weight)
+        for member in tl.static_range(HEADS.group):
+            xs, turned = heads[member], upstream[member]
+            exists = rotary_math.member_live(place, live, member, HEADS)
+            grads = rotary_math.rotated(turned[0], turned[1], angles, True) + turned[2:]
+            terms = ()
+            for i in tl.static_range(len(xs)):
+                terms += (norm_math.backward_terms(xs[i], grads[i], scales[i], "rms"),)
+            c = norm_math.backward_coefficients(_sum_parts(terms), exists, None, eps, T, "rms")
+            dxs, of_weight = (), ()
+            for i in tl.static_range(len(xs)):
+                dxs += (norm_math.input_gradient(xs[i], grads[i], scales[i], c, "rms"),)
+                of_weight += (grads[i] * (xs[i] * c[0]),)
+            if DX is not None:
+                _store_parts(rotary_math.head_pointers(DX, place, member), exists, dxs, T, R)
+            weight_sums = norm_math.add_each(weight_sums, of_weight)
     if AT >= 0:
         PARTIAL = PARTIALS + tl.program_id(0).to(tl.int64) * PARTIAL_WIDTH + AT
         for i in tl.static_range(len(weight_sums)):
@@ -221,6 +244,7 @@ class _Call:
 
     def __init__(
         self,
+        plan: Callable[..., planning.Tiling],
         q: Tensor,
         k: Tensor,
         q_weight: Tensor | None,
@@ -239,30 +263,31 @@ class _Call:
         self.fits = head_size <= planning.WIDEST_HEAD_PIECE and q.numel() > 0 and k.numel() > 0
         if not self.fits:
             return
-        self.sizes = (profile_of(q.device), head_size, pairs, q.itemsize)
-        self.rows = (q.numel() // head_size, k.numel() // head_size)
+        self.T = T = plan(profile_of(q.device), head_size, pairs, q.itemsize)
+        heads = [planning.head_groups(x.shape[heads_dim], T) for x in (q, k)]
+        seq = q.shape[3 - heads_dim]
+        rows = [q.shape[0] * seq * side.groups for side in heads]
+        self.tiles = T.row_tiles(rows[0]) + T.row_tiles(rows[1])
         self.wide = compute_dtype(q, k, q_weight, k_weight, cos, sin)
         inputs = (as_heads(q, heads_dim), as_heads(k, heads_dim), dense(q_weight), dense(k_weight))
-        scalars = (*self.rows, q.shape[3 - heads_dim], eps, offset or None)
+        scalars = (*rows, seq, eps, offset or None)
         self.args = (*inputs, as_table(cos), as_table(sin), *scalars)
         rotation = Rotation(pairs, rest=rotary.rest_piece(head_size, pairs))
-        heads = (q.shape[heads_dim], k.shape[heads_dim])
         self.constants = (rotation, *heads, TRITON_DTYPES[self.wide])
 
 
 @kernel_for(defs.qk_norm_rope.qk_norm_rope)
 def forward(results: tuple[Tensor, Tensor], *args: Any) -> None:
-    call = _Call(*args)
+    call = _Call(planning.rotary_norm_forward, *args)
     if not call.fits:
         normed = [result.new_empty(result.shape) for result in results]
         for y, side in zip(normed, call.sides, strict=True):
             norms.rms_norm(y, *side, *call.norm_options)
         rotary.rope(results, False, *normed, *call.tables)
         return
-    T, outputs = planning.rotary(*call.sizes), HeadResults(results, call.heads_dim)
-    tiles, round_first = sum(map(T.row_tiles, call.rows)), call.norm_options[2] == "llama"
+    outputs, round_first = HeadResults(results, call.heads_dim), call.norm_options[2] == "llama"
     kernel_args = (*outputs.operands, *call.args)
-    _forward(results[0].device, tiles, kernel_args, T, *call.constants, round_first)
+    _forward(results[0].device, call.tiles, kernel_args, call.T, *call.constants, round_first)
     outputs.finish()
 
 
@@ -280,15 +305,14 @@ def _backward_in_two_steps(results: Gradients, grads: tuple[Tensor, ...], call: 
 
 @kernel_for(defs.qk_norm_rope.qk_norm_rope_backward)
 def backward(results: Gradients, grad_q: Tensor, grad_k: Tensor, needs: int, *args: Any) -> None:
-    op, call = defs.qk_norm_rope.qk_norm_rope_backward, _Call(*args)
+    op, call = defs.qk_norm_rope.qk_norm_rope_backward, _Call(planning.rotary_norm_backward, *args)
     rotary.fill_table_gradients(op, 4, results, grad_q, grad_k, needs, *args)
     if not needs & 0b1111:
         return
     if not call.fits:
         _backward_in_two_steps(results, (grad_q, grad_k), call)
         return
-    T = planning.rotary_norm_backward(*call.sizes)
-    outputs, tiles = HeadResults(results[:2], call.heads_dim), sum(map(T.row_tiles, call.rows))
+    T, tiles, outputs = call.T, call.tiles, HeadResults(results[:2], call.heads_dim)
     partials = PartialSums(results[2], results[3], T, tiles, call.wide)
     grads = (as_heads(grad_q, call.heads_dim), as_heads(grad_k, call.heads_dim))
     kernel_args = (*outputs.operands, partials.scratch, *grads, *call.args)

@@ -42,16 +42,28 @@ def _rotate_heads(
 ) -> None:
     for tile in range(first_tile, tl.cdiv(n_rows, T.rows), tl.num_programs(0)):
         place, live = math.locate_heads(tile, n_rows, seq, HEADS, T)
-        source, result = math.head_pointers(X, place), math.head_pointers(OUT, place)
+        sources, results, lives = (), (), ()
+        for i in tl.static_range(HEADS.group):
+            sources += (math.head_pointers(X, place, i),)
+            results += (math.head_pointers(OUT, place, i),)
+            lives += (math.member_live(place, live, i, HEADS),)
         for start in range(0, R.pairs, T.piece):
-            a, b = math.load_pairs(source, live, start, R.adjacent, T, R, ACC)
+            # Every load comes before the first store, which later loads could not overtake.
+            pairs = ()
+            for i in tl.static_range(HEADS.group):
+                pairs += math.load_pairs(sources[i], lives[i], start, R.adjacent, T, R, ACC)
             angles = math.load_angles(COS, SIN, place, live, start, T, R, ACC)
-            math.store_pairs(result, live, start, math.rotated(a, b, angles, TRANSPOSED), T, R)
+            for i in tl.static_range(HEADS.group):
+                turned = math.rotated(pairs[2 * i], pairs[2 * i + 1], angles, TRANSPOSED)
+                math.store_pairs(results[i], lives[i], start, turned, T, R)
         if R.rest > 0:
             for start in range(2 * R.pairs, T.width, R.rest):
                 columns = (start + tl.arange(0, R.rest))[None, :]
-                mask = live & (columns < T.width)
-                tl.store(result + columns, tl.load(source + columns, mask).to(ACC), mask)
+                rests = ()
+                for i in tl.static_range(HEADS.group):
+                    rests += (tl.load(sources[i] + columns, lives[i] & (columns < T.width)),)
+                for i in tl.static_range(HEADS.group):
+                    tl.store(results[i] + columns, rests[i].to(ACC), lives[i] & (columns < T.width))
 
 
 @kernel
@@ -72,10 +84,10 @@ def _rotate(
     TRANSPOSED: tl.constexpr,
     ACC: tl.constexpr,
 ) -> None:
-    if Q_HEADS > 0:
+    if Q_HEADS.count > 0:
         first = tl.program_id(0)
         _rotate_heads(Q_OUT, Q, COS, SIN, first, q_rows, seq, T, R, Q_HEADS, TRANSPOSED, ACC)
-    if K_HEADS > 0:
+    if K_HEADS.count > 0:
         after = math.first_tile_after(tl.cdiv(q_rows, T.rows))
         _rotate_heads(K_OUT, K, COS, SIN, after, k_rows, seq, T, R, K_HEADS, TRANSPOSED, ACC)
 
@@ -86,7 +98,9 @@ def _adjacent_columns(tensor: Tensor) -> Tensor:
 
 def _strides(tensor: Tensor) -> list[int]:
     """With 0 for a size of 1, which broadcasts it and keeps it out of the alignment."""
-    return [stride * (size != 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return [
+        stride * (size != 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    ]
 
 
 def as_heads(tensor: Tensor | None, heads_dim: int) -> Operand | None:
@@ -132,12 +146,12 @@ def _launch(
 ) -> None:
     shape, (cos, sin) = q.shape, tables
     seq, head_size = shape[3 - heads_dim], shape[3]
-    q_heads = 0 if results[0] is None else shape[heads_dim]
-    k_heads = 0 if results[1] is None else k.shape[heads_dim]
     if head_size == 0:
         return
     T = planning.rotary(profile_of(q.device), head_size, rotation.pairs, q.itemsize)
-    q_rows, k_rows = shape[0] * seq * q_heads, shape[0] * seq * k_heads
+    q_heads = planning.head_groups(0 if results[0] is None else shape[heads_dim], T)
+    k_heads = planning.head_groups(0 if results[1] is None else k.shape[heads_dim], T)
+    q_rows, k_rows = shape[0] * seq * q_heads.groups, shape[0] * seq * k_heads.groups
     outputs = HeadResults(results, heads_dim)
     inputs = (as_heads(q, heads_dim), as_heads(k, heads_dim))
     angles = (as_table(cos), None if sin is None else as_table(sin))

@@ -1,4 +1,5 @@
-"""Addressing and arithmetic of rotary embeddings. A row is one head of one token.
+"""Addressing and arithmetic of rotary embeddings. A row is a group of one token's heads, which
+share the work of finding the token and loading its angles.
 
 Heads are `(tensor, batch stride, position stride, head stride)`. Tables are the same with a head
 stride of 0; those of qwen2vl_mrope have the stride between their three axes in that place.
@@ -42,23 +43,35 @@ def first_tile_after(tiles: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def locate_heads(
-    tile: tl.tensor, n_rows: tl.tensor, seq: tl.tensor, HEADS: tl.constexpr, T: tl.constexpr
+    tile: tl.tensor, n_rows: tl.tensor, seq: tl.tensor, H: tl.constexpr, T: tl.constexpr
 ) -> tl.tuple:
-    """Each row's batch index, position and head; and whether it exists."""
+    """Each row's batch index, position and first head; and whether it exists."""
     rows = tile_rows(tile, T)
-    token = rows // HEADS
-    place = (token // seq).to(tl.int64), (token % seq).to(tl.int64), (rows % HEADS).to(tl.int64)
-    return place, rows < n_rows
+    token, head = rows // H.groups, rows % H.groups * H.group
+    return (token // seq, token % seq, head), rows < n_rows
+
+
+@triton.jit
+def member_live(
+    place: tl.tuple, live: tl.tensor, MEMBER: tl.constexpr, H: tl.constexpr
+) -> tl.tensor:
+    """Whether each row has a head of that number: the last group may be short."""
+    if (H.groups - 1) * H.group + MEMBER < H.count:
+        return live
+    else:
+        return live & (place[2] + MEMBER < H.count)
 
 
 @triton.jit
 def token_pointers(X: tl.tuple, place: tl.tuple) -> tl.tensor:
-    return X[0] + (place[0] * X[1] + place[1] * X[2])
+    return X[0] + (place[0].to(tl.int64) * X[1] + place[1].to(tl.int64) * X[2])
 
 
 @triton.jit
-def head_pointers(X: tl.tuple, place: tl.tuple) -> tl.tensor:
-    return token_pointers(X, place) + place[2] * X[3]
+def head_pointers(X: tl.tuple, place: tl.tuple, MEMBER: tl.constexpr) -> tl.tensor:
+    return (
+        token_pointers(X, place) + place[2].to(tl.int64) * X[3] + tl.cast(X[3], tl.int64) * MEMBER
+    )
 
 
 @triton.jit

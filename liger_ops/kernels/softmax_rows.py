@@ -1,4 +1,4 @@
-"""The cross entropy kernel: a program walks a row of logits for its statistics, its gradient or both.
+"""The cross entropy kernel: a program walks a row for its statistics, its gradient or both.
 
 A row is walked as a body of whole 16-byte vectors, and edges of single elements. With PEEL the
 body starts at the row's first aligned address, which keeps a vocabulary such as 50257 vectorised.
@@ -111,7 +111,9 @@ def _statistics(
         at = _edge_columns(lead, body, T)
         state = (tl.full((1,), top, ACC), tl.full((1,), total, ACC), tl.full((1,), spread, ACC))
         mask = kept & (lead + at < T.width)
-        state = _accumulate(state, source + at, lead + at, mask, WEIGHT, pivot, logit_scale, softcap)
+        state = _accumulate(
+            state, source + at, lead + at, mask, WEIGHT, pivot, logit_scale, softcap
+        )
         top, total, spread = tl.max(state[0]), tl.sum(state[1]), tl.sum(state[2])
     return tl.where(kept, top, 0.0), tl.log(tl.where(kept, total, 1.0)), spread
 
@@ -127,10 +129,9 @@ def _write_gradient(
     spread: tl.tensor,
     logit_scale: tl.tensor,
     softcap: tl.tensor,
-    EVICT: tl.constexpr,
 ) -> None:
     kept, first_class, target_at, lse, lse_low, mass, hit = row
-    logits = tl.load(source + at, mask & kept, other=0.0, eviction_policy=EVICT)
+    logits = tl.load(source + at, mask & kept, other=0.0)
     z, slope = _scores(logits, logit_scale, softcap, lse.dtype)
     grad = exp(z - lse - lse_low) * mass - tl.where(at == target_at, hit, 0.0)
     if spread is not None:
@@ -138,7 +139,7 @@ def _write_gradient(
             grad -= spread
         else:
             grad -= spread * tl.load(WEIGHT + first_class + at, mask, other=0.0).to(z.dtype)
-    tl.store(result + at, grad * slope, mask, eviction_policy=EVICT)
+    tl.store(result + at, grad * slope, mask)
 
 
 @asserting_kernel
@@ -169,7 +170,6 @@ def cross_entropy_rows(
     When it does both, GRAD_LOSSES and GRAD_LSE are single values: the scales of the total's sums.
     """
     ACC: tl.constexpr = LSE.dtype.element_ty
-    EVICT: tl.constexpr = "evict_first" if T.reread else ""
     for index in range(tl.program_id(0), n_rows, tl.num_programs(0)):
         row = tl.cast(index, tl.int64)
         target = tl.load(TARGET + row)
@@ -195,7 +195,9 @@ def cross_entropy_rows(
         if LOSSES is None:
             lse, lse_low = tl.load(LSE + row), tl.load(LSE_LOW + row)
         else:
-            score = _scores(tl.load(source + target_at, kept, other=0.0), logit_scale, softcap, ACC)[0]
+            score = _scores(
+                tl.load(source + target_at, kept, other=0.0), logit_scale, softcap, ACC
+            )[0]
             # Scores are summed as distances from a typical one, which keeps their digits.
             pivot = tl.where(score == -INFINITY, 0.0, score)
             top, log_total, spread = _statistics(
@@ -239,11 +241,11 @@ def cross_entropy_rows(
                 # Backwards, since the end of the row is the likeliest part to be in cache still.
                 at = _body_columns((steps - 1 - step) * (T.rows * T.piece), T)
                 _write_gradient(
-                    result, source, at, at < body, state, WEIGHT, each, logit_scale, softcap, EVICT
+                    result, source, at, at < body, state, WEIGHT, each, logit_scale, softcap
                 )
             if T.width % T.piece != 0:
                 edge = _edge_columns(lead, body, T)
                 mask = lead + edge < T.width
                 _write_gradient(
-                    result, source, edge, mask, state, WEIGHT, each, logit_scale, softcap, EVICT
+                    result, source, edge, mask, state, WEIGHT, each, logit_scale, softcap
                 )
