@@ -32,7 +32,10 @@ def _launch(
     width, rows, weight = logits.shape[-1], target.numel(), dense(options.class_weight)
     both = stats[0] is not None and grad_logits is not None
     T = planning.softmax(profile_of(logits.device), width, logits.itemsize, both)
-    source, result = as_rows(logits), as_rows(grad_logits)
+    source = as_rows(logits)
+    if grad_logits is logits:  # a block of the loss head: one variant, even for a single token
+        source = (logits, logits.stride(0))
+    result = source if grad_logits is logits else as_rows(grad_logits)
     peel = all_contiguous(source, result) and width % T.piece != 0 and width > T.piece
     weight_sum = None
     if weight is not None and options.label_smoothing:

@@ -76,6 +76,7 @@ def _sum_spans(
     GRAD: tl.tuple,
     ORDER: tl.tensor,
     SORTED: tl.tensor,
+    count: tl.tensor,
     skipped: tl.tensor,
     tiles: tl.tensor,
     T: tl.constexpr,
@@ -84,8 +85,8 @@ def _sum_spans(
     for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
         span, columns = tl.cast(tile // T.pieces, tl.int64), tile % T.pieces * T.piece
         columns += tl.arange(0, T.piece)
-        index = tl.load(SORTED + span * SPAN)
-        if (index == tl.load(SORTED + span * SPAN + SPAN - 1)) & (index != skipped):
+        index, last = tl.load(SORTED + span * SPAN), span * SPAN + SPAN - 1
+        if (last < count) & (index == tl.load(SORTED + last, last < count)) & (index != skipped):
             total = tl.zeros((T.piece,), ACC)
             total = _sum_rows(total, GRAD, ORDER, span * SPAN, span * SPAN + SPAN, columns, T)
             tl.store(row_pointers(SPANS, span, T.width) + columns, total, columns < T.width)
@@ -142,12 +143,14 @@ def backward(
     sorted_keys, order = keys.sort(stable=True)
     every_row = torch.arange(table_rows + 1, dtype=keys.dtype, device=device)
     run_starts = torch.searchsorted(sorted_keys, every_row)
-    spans = grad.new_empty((keys.numel() // SPAN.value, width), dtype=wide)
+    spans = grad.new_empty((planning.ceil_div(keys.numel(), SPAN.value), width), dtype=wide)
     T = planning.row_sums(profile_of(device), width, grad.itemsize)
     skipped = defs.embedding.padding_row(padding_idx, table_rows)
     sources = ((spans,), as_rows(grad), order)
     tiles = spans.shape[0] * T.pieces
-    _sum_spans(device, tiles, (*sources, sorted_keys, skipped, tiles), T, TRITON_DTYPES[wide])
+    _sum_spans(
+        device, tiles, (*sources, sorted_keys, keys.numel(), skipped, tiles), T, TRITON_DTYPES[wide]
+    )
     tiles = table_rows * T.pieces
     args = ((result,), *sources, run_starts, skipped, tiles)
     _sum_runs(device, tiles, args, T, TRITON_DTYPES[wide])

@@ -14,7 +14,7 @@ through `triton.compile`, specialised only on what is stated here:
 """
 
 from collections.abc import Sequence
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
 from typing import Any
 
 import torch
@@ -91,8 +91,10 @@ class Kernel:
 
     def __init__(self, function: Any, asserts: bool = False) -> None:
         # What profilers show, such as liger_gated_forward.
-        name = f"liger_{function.__module__.rpartition('.')[2]}_{function.__name__.lstrip('_')}"
-        self.function = triton.jit(function, repr=lambda _: name)
+        self.name = (
+            f"liger_{function.__module__.rpartition('.')[2]}_{function.__name__.lstrip('_')}"
+        )
+        self.function = triton.jit(function, repr=lambda _: self.name)
         self.asserts = asserts
 
     def __call__(
@@ -151,7 +153,11 @@ class Kernel:
         if T.registers:
             options["maxnreg"] = T.registers
         source = ASTSource(self.function, signature, fixed, attributes)
-        return triton.compile(source, target=target, options=options)
+        compiled = triton.compile(source, target=target, options=options)
+        if T.stages > 1 and compiled.metadata.shared > T.profile.staging_bytes:
+            # A plan only estimates what the pipeline holds, and mixed dtypes can need more.
+            return self.compile(kinds, replace(T, stages=1), constants, target)
+        return compiled
 
 
 class _ConstantFields:

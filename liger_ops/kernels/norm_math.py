@@ -66,8 +66,10 @@ def inverse_rms(
 
 @triton.jit
 def load_channels(W: tl.tensor, start: tl.tensor, T: tl.constexpr, ACC: tl.constexpr) -> tl.tensor:
-    # Loaded for every row, from L1: one row's layout would be converted through shared memory.
-    columns = tl.broadcast_to((start + tl.arange(0, T.piece))[None, :], (T.rows, T.piece))
+    columns = (start + tl.arange(0, T.piece))[None, :]
+    if not T.stream:
+        # Loaded for every row, from L1: one row's layout would be converted through shared memory.
+        columns = tl.broadcast_to(columns, (T.rows, T.piece))
     if T.width % T.piece == 0:
         return tl.load(W + columns).to(ACC)
     else:

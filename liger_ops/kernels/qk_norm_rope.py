@@ -26,6 +26,14 @@ from .rotary_math import Rotation
 
 
 @triton.jit
+def _first_tile_after(tiles: tl.tensor) -> tl.tensor:
+    """This program's first tile of k, when k's tiles are dealt out after `tiles` of q."""
+    programs = tl.num_programs(0)
+    shifted = tl.program_id(0) - tiles % programs
+    return tl.where(shifted < 0, shifted + programs, shifted)
+
+
+@triton.jit
 def _rest_columns(R: tl.constexpr) -> tl.tensor:
     return (2 * R.pairs + tl.arange(0, R.rest))[None, :]
 
@@ -146,7 +154,7 @@ def _forward(
     ROUND: tl.constexpr,
 ) -> None:
     shared = (COS, SIN, seq, tl.full((), eps, ACC))
-    first, after = tl.program_id(0), rotary_math.first_tile_after(tl.cdiv(q_rows, T.rows))
+    first, after = tl.program_id(0), _first_tile_after(tl.cdiv(q_rows, T.rows))
     _forward_heads(Q_OUT, Q, QW, shared, offset, first, q_rows, T, R, Q_HEADS, ROUND, ACC)
     _forward_heads(K_OUT, K, KW, shared, offset, after, k_rows, T, R, K_HEADS, ROUND, ACC)
 
@@ -230,7 +238,7 @@ def _backward(
     WIDTH: tl.constexpr,
 ) -> None:
     shared = (COS, SIN, seq, tl.full((), eps, ACC))
-    first, after = tl.program_id(0), rotary_math.first_tile_after(tl.cdiv(q_rows, T.rows))
+    first, after = tl.program_id(0), _first_tile_after(tl.cdiv(q_rows, T.rows))
     _backward_heads(
         DQ, PARTIALS, GQ, Q, QW, shared, offset, first, q_rows, T, R, Q_HEADS, ACC, Q_AT, WIDTH
     )
@@ -278,7 +286,7 @@ class _Call:
 
 @kernel_for(defs.qk_norm_rope.qk_norm_rope)
 def forward(results: tuple[Tensor, Tensor], *args: Any) -> None:
-    call = _Call(planning.rotary_norm_forward, *args)
+    call = _Call(planning.rotary, *args)
     if not call.fits:
         normed = [result.new_empty(result.shape) for result in results]
         for y, side in zip(normed, call.sides, strict=True):

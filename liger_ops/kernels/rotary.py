@@ -4,6 +4,7 @@ Tables are almost never trained. When they are, the reference supplies their gra
 """
 
 from collections.abc import Callable, Sequence
+from math import gcd
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ def _rotate_heads(
     X: tl.tuple,
     COS: tl.tuple,
     SIN: tl.tuple,
-    first_tile: tl.tensor,
+    tile: tl.tensor,
     n_rows: tl.tensor,
     seq: tl.tensor,
     T: tl.constexpr,
@@ -40,30 +41,29 @@ def _rotate_heads(
     TRANSPOSED: tl.constexpr,
     ACC: tl.constexpr,
 ) -> None:
-    for tile in range(first_tile, tl.cdiv(n_rows, T.rows), tl.num_programs(0)):
-        place, live = math.locate_heads(tile, n_rows, seq, HEADS, T)
-        sources, results, lives = (), (), ()
+    place, live = math.locate_heads(tile, n_rows, seq, HEADS, T)
+    sources, results, lives = (), (), ()
+    for i in tl.static_range(HEADS.group):
+        sources += (math.head_pointers(X, place, i),)
+        results += (math.head_pointers(OUT, place, i),)
+        lives += (math.member_live(place, live, i, HEADS),)
+    for start in range(0, R.pairs, T.piece):
+        # Every load comes before the first store, which later loads could not overtake.
+        pairs = ()
         for i in tl.static_range(HEADS.group):
-            sources += (math.head_pointers(X, place, i),)
-            results += (math.head_pointers(OUT, place, i),)
-            lives += (math.member_live(place, live, i, HEADS),)
-        for start in range(0, R.pairs, T.piece):
-            # Every load comes before the first store, which later loads could not overtake.
-            pairs = ()
+            pairs += math.load_pairs(sources[i], lives[i], start, R.adjacent, T, R, ACC)
+        angles = math.load_angles(COS, SIN, place, live, start, T, R, ACC)
+        for i in tl.static_range(HEADS.group):
+            turned = math.rotated(pairs[2 * i], pairs[2 * i + 1], angles, TRANSPOSED)
+            math.store_pairs(results[i], lives[i], start, turned, T, R)
+    if R.rest > 0:
+        for start in range(2 * R.pairs, T.width, R.rest):
+            columns = (start + tl.arange(0, R.rest))[None, :]
+            rests = ()
             for i in tl.static_range(HEADS.group):
-                pairs += math.load_pairs(sources[i], lives[i], start, R.adjacent, T, R, ACC)
-            angles = math.load_angles(COS, SIN, place, live, start, T, R, ACC)
+                rests += (tl.load(sources[i] + columns, lives[i] & (columns < T.width)),)
             for i in tl.static_range(HEADS.group):
-                turned = math.rotated(pairs[2 * i], pairs[2 * i + 1], angles, TRANSPOSED)
-                math.store_pairs(results[i], lives[i], start, turned, T, R)
-        if R.rest > 0:
-            for start in range(2 * R.pairs, T.width, R.rest):
-                columns = (start + tl.arange(0, R.rest))[None, :]
-                rests = ()
-                for i in tl.static_range(HEADS.group):
-                    rests += (tl.load(sources[i] + columns, lives[i] & (columns < T.width)),)
-                for i in tl.static_range(HEADS.group):
-                    tl.store(results[i] + columns, rests[i].to(ACC), lives[i] & (columns < T.width))
+                tl.store(results[i] + columns, rests[i].to(ACC), lives[i] & (columns < T.width))
 
 
 @kernel
@@ -77,19 +77,27 @@ def _rotate(
     q_rows: tl.tensor,
     k_rows: tl.tensor,
     seq: tl.tensor,
+    slots: tl.tensor,
     T: tl.constexpr,
     R: tl.constexpr,
     Q_HEADS: tl.constexpr,
     K_HEADS: tl.constexpr,
+    Q_SLOTS: tl.constexpr,
+    K_SLOTS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     ACC: tl.constexpr,
 ) -> None:
-    if Q_HEADS.count > 0:
-        first = tl.program_id(0)
-        _rotate_heads(Q_OUT, Q, COS, SIN, first, q_rows, seq, T, R, Q_HEADS, TRANSPOSED, ACC)
-    if K_HEADS.count > 0:
-        after = math.first_tile_after(tl.cdiv(q_rows, T.rows))
-        _rotate_heads(K_OUT, K, COS, SIN, after, k_rows, seq, T, R, K_HEADS, TRANSPOSED, ACC)
+    # Tiles of q and of k take turns, in proportion, so that both find a token's angles in cache.
+    for slot in range(tl.program_id(0), slots, tl.num_programs(0)):
+        turn, place = slot // (Q_SLOTS + K_SLOTS), slot % (Q_SLOTS + K_SLOTS)
+        if Q_SLOTS > 0:
+            if place < Q_SLOTS:
+                tile = turn * Q_SLOTS + place
+                _rotate_heads(Q_OUT, Q, COS, SIN, tile, q_rows, seq, T, R, Q_HEADS, TRANSPOSED, ACC)
+        if K_SLOTS > 0:
+            if place >= Q_SLOTS:
+                tile = turn * K_SLOTS + place - Q_SLOTS
+                _rotate_heads(K_OUT, K, COS, SIN, tile, k_rows, seq, T, R, K_HEADS, TRANSPOSED, ACC)
 
 
 def _adjacent_columns(tensor: Tensor) -> Tensor:
@@ -155,9 +163,12 @@ def _launch(
     outputs = HeadResults(results, heads_dim)
     inputs = (as_heads(q, heads_dim), as_heads(k, heads_dim))
     angles = (as_table(cos), None if sin is None else as_table(sin))
-    args = (*outputs.operands, *inputs, *angles, q_rows, k_rows, seq)
-    tiles, wide = T.row_tiles(q_rows) + T.row_tiles(k_rows), compute_dtype(q, k, cos, sin)
-    _rotate(q.device, tiles, args, T, rotation, q_heads, k_heads, transposed, TRITON_DTYPES[wide])
+    common = gcd(q_heads.groups, k_heads.groups)
+    shares = (q_heads.groups // (common or 1), k_heads.groups // (common or 1))
+    slots = T.row_tiles(shape[0] * seq * common) * sum(shares)
+    args = (*outputs.operands, *inputs, *angles, q_rows, k_rows, seq, slots)
+    wide = TRITON_DTYPES[compute_dtype(q, k, cos, sin)]
+    _rotate(q.device, slots, args, T, rotation, q_heads, k_heads, *shares, transposed, wide)
     outputs.finish()
 
 

@@ -34,14 +34,6 @@ class Rotation:
 
 
 @triton.jit
-def first_tile_after(tiles: tl.tensor) -> tl.tensor:
-    """This program's first tile of k, when k's tiles are dealt out after `tiles` of q."""
-    programs = tl.num_programs(0)
-    shifted = tl.program_id(0) - tiles % programs
-    return tl.where(shifted < 0, shifted + programs, shifted)
-
-
-@triton.jit
 def locate_heads(
     tile: tl.tensor, n_rows: tl.tensor, seq: tl.tensor, H: tl.constexpr, T: tl.constexpr
 ) -> tl.tuple:
