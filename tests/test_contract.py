@@ -115,6 +115,36 @@ def test_inference_mode_gives_the_same_results(op, backend, device):
         check(op, op.sample(Maker(device)), wanted=[])
 
 
+@each_op()
+@pytest.mark.parametrize("only_first", [False, True])
+def test_backward_in_inference_mode_gives_the_same_gradients(op, only_first, backend, device):
+    maker = Maker(device)
+    arguments = op.sample(maker)
+    wanted = list(floating(arguments))[: 1 if only_first else None]
+    arguments = with_grad(arguments, wanted)
+    results = as_tuple(op.function(**arguments))
+    upstream = maker.upstream(results)
+
+    def backward():
+        inputs, given = [arguments[name] for name in wanted], [g.clone() for g in upstream]
+        gradients = torch.autograd.grad(results, inputs, given, retain_graph=True)
+        return dict(zip(wanted, gradients, strict=True))
+
+    expected = backward()
+    with torch.inference_mode():
+        assert_identical(backward(), expected)
+
+
+@each_op(*(op.name for op in OPS if not op.gemm))
+def test_autocast_to_the_other_16_bit_dtype_changes_nothing(op, backend, device):
+    def autocast(**arguments):
+        with torch.autocast(device.type, torch.bfloat16):
+            return op.function(**arguments)
+
+    arguments = op.sample(Maker(device, torch.float16))
+    assert_identical(run(autocast, arguments), run(op.function, arguments))
+
+
 @each_op(*(op.name for op in OPS if not op.gemm))
 def test_autocast_leaves_results_within_the_bound(op, backend, device):
     """16-bit activations meet fp32 parameters, and autocast must not round the op's insides."""

@@ -4,7 +4,16 @@ import formulas
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import assert_within_bound, check, in_float64, record, run, runnable, with_grad
+from checks import (
+    assert_identical,
+    assert_within_bound,
+    check,
+    in_float64,
+    record,
+    run,
+    runnable,
+    with_grad,
+)
 from inputs import Maker
 from op_table import OP, each_op
 
@@ -244,6 +253,25 @@ def test_memory_follows_the_budget_and_not_the_tokens(reduction, kernels, device
     working_memory(4096)  # cuBLAS takes its workspace on first use
     assert working_memory(4096) <= budget  # whole logits take 4 budgets
     assert working_memory(32768) <= budget  # and here 32
+
+
+@pytest.mark.parametrize("ignore_index", [2**32, 2**40 + 1, -(2**63)])
+@each_op(PLAIN.name, FUSED.name, "tvd")
+def test_ignore_index_does_not_wrap_onto_int32_labels(op, ignore_index, backend, device):
+    arguments = op.sample(Maker(device))
+    name = "shift_labels" if op.name == "tvd" else "target"
+    labels = torch.arange(arguments[name].numel(), device=device).view_as(arguments[name]) % 2
+    expected = run(op.function, {**arguments, name: labels, "ignore_index": -100})
+    narrow = {**arguments, name: labels.int(), "ignore_index": ignore_index}
+    assert_identical(run(op.function, narrow), expected)
+
+
+def test_smoothing_with_a_target_masked_by_a_huge_negative_logit(backend, device):
+    logits, target = torch.randn(2, 64, device=device), torch.tensor([0, 1], device=device)
+    logits[0, 0] = -1e38
+    options = {"reduction": "none", "label_smoothing": 0.1}
+    expected = F.cross_entropy(logits, target, **options)
+    torch.testing.assert_close(liger_ops.cross_entropy(logits, target, **options), expected)
 
 
 def test_defaults_agree_with_torch(backend, device):

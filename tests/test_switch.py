@@ -1,5 +1,9 @@
 """Which implementation runs, and the switch between them."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 from checks import run
 from inputs import Maker
@@ -66,3 +70,16 @@ def test_a_failing_kernel_does_not_fall_back(op, interpreter, monkeypatch):
     monkeypatch.setattr(interpreter, "run", fail)
     with pytest.raises(RuntimeError, match="the launch failed"):
         op.function(**op.sample(Maker("cpu")))
+
+
+def test_references_serve_without_triton():
+    script = """
+import sys
+sys.modules["triton"] = None
+import torch, liger_ops
+assert liger_ops.implementation("cuda") == liger_ops.implementation("cpu") == "reference"
+x = torch.randn(2, 4, requires_grad=True)
+liger_ops.cross_entropy(liger_ops.rms_norm(x), torch.tensor([0, 1])).backward()
+assert x.grad.isfinite().all()
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], check=True)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from . import checks, gradients, softmax_rows
+from .labels import kept_rows
 from .op import Composite, Op
 from .precision import compute_dtype
 from .softmax_rows import LossOptions, RowStats
@@ -60,7 +61,7 @@ def reduction_scales(
     if reduction == "sum":
         one = target.new_ones((), dtype=dtype)
         return one, one
-    kept = target != ignore_index
+    kept = kept_rows(target, ignore_index)
     per_row = kept.sum(dtype=dtype).clamp(min=1).reciprocal()
     if class_weight is None:
         return per_row, per_row

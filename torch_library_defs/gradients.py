@@ -93,6 +93,11 @@ def differentiate(
 def _autograd_vjp(
     function: Callable[..., tuple[Tensor, ...]], primals: list[Tensor], cotangents: Sequence[Any]
 ) -> tuple[Tensor, ...]:
+    if torch.is_inference_mode_enabled():
+        # In it, even with grad enabled, autograd would lose parts of the graph in silence.
+        with torch.inference_mode(False), torch.no_grad():
+            primals = [tensor.clone() if tensor.is_inference() else tensor for tensor in primals]
+            return _autograd_vjp(function, primals, cotangents)
     # Unlike torch.func.vjp, this works under the saved-tensor hooks of checkpointing.
     create_graph = torch.is_grad_enabled() and any(
         tensor.requires_grad for tensor in (*primals, *cotangents)

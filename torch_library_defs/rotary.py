@@ -69,7 +69,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, heads_dim: int, interleaved: boo
         turned = torch.stack((-turning[..., 1::2], turning[..., 0::2]), dim=-1).flatten(-2)
     else:
         turned = torch.cat((-turning[..., width // 2 :], turning[..., : width // 2]), dim=-1)
-    return torch.cat(((turning * cos + turned * sin).to(x.dtype), x[..., width:]), dim=-1)
+    # Joined before narrowing: under bf16 autocast on CPU, torch.cat refuses fp16, and the reverse.
+    return torch.cat((turning * cos + turned * sin, x[..., width:].to(dtype)), dim=-1).to(x.dtype)
 
 
 def rope_reference(
@@ -156,7 +157,7 @@ def mrope_reference(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, sections: Sequence[int], heads_dim: int
 ) -> Pair:
     def mixed(table: Tensor) -> Tensor:
-        pieces = table.split([*sections, *sections], dim=-1)
+        pieces = table.to(compute_dtype(table)).split([*sections, *sections], dim=-1)
         return torch.cat([piece[index % 3] for index, piece in enumerate(pieces)], dim=-1)
 
     return rope_reference(q, k, mixed(cos), mixed(sin), heads_dim, False)

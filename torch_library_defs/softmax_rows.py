@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .labels import kept_rows
 from .precision import compute_dtype
 
 
@@ -67,7 +68,7 @@ def scores(logits: Tensor, kept: Tensor, options: LossOptions) -> Tensor:
 
 
 def statistics(logits: Tensor, target: Tensor, options: LossOptions) -> RowStats:
-    kept = target != options.ignore_index
+    kept = kept_rows(target, options.ignore_index)
     safe = torch.where(kept, target, 0).long()
     z = scores(logits, kept, options)
     log_probs = z.log_softmax(-1)
@@ -87,7 +88,7 @@ def logit_gradient(
     logits: Tensor, target: Tensor, rows: RowGrads, options: LossOptions, first_class: int
 ) -> Tensor:
     """The gradient of `[N, C]` logits that are the classes from `first_class` on."""
-    kept = target != options.ignore_index
+    kept = kept_rows(target, options.ignore_index)
     z = scores(logits, kept, options)
     classes = torch.arange(first_class, first_class + z.shape[1], device=z.device)
     weight = z.new_ones(options.classes) if options.class_weight is None else options.class_weight
@@ -110,7 +111,7 @@ def class_weight_gradient(
     logits: Tensor, target: Tensor, rows: RowGrads, options: LossOptions
 ) -> Tensor:
     """The gradient of the class weights from `[N, V]` logits."""
-    kept = target != options.ignore_index
+    kept = kept_rows(target, options.ignore_index)
     safe = torch.where(kept, target, 0).long()
     surprise = -scores(logits, kept, options).log_softmax(-1)
     grad = torch.where(kept, rows.grad_losses, 0)[:, None]

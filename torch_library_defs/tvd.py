@@ -7,6 +7,7 @@ from torch import Tensor
 
 from . import checks
 from .gradients import define_backward
+from .labels import kept_rows
 from .op import Op
 from .precision import compute_dtype
 
@@ -38,7 +39,7 @@ def divisor(p: Tensor, labels: Tensor | None, reduction: str, ignore_index: int)
     per_row = p.shape[1] if reduction == "mean" else 1
     if labels is None:
         return torch.sym_max(p.shape[0] * per_row, 1)
-    return ((labels != ignore_index).sum() * per_row).clamp(min=1)
+    return (kept_rows(labels, ignore_index).sum() * per_row).clamp(min=1)
 
 
 def reference(
@@ -47,7 +48,7 @@ def reference(
     dtype = compute_dtype(p, q)
     difference = p.to(dtype) - q.to(dtype)
     if labels is not None:
-        difference = torch.where((labels != ignore_index)[:, None], difference, 0)
+        difference = torch.where(kept_rows(labels, ignore_index)[:, None], difference, 0)
     distance = 0.5 * difference.abs()
     if reduction == "none":
         return distance

@@ -38,7 +38,8 @@ def locate_heads(
     tile: tl.tensor, n_rows: tl.tensor, seq: tl.tensor, H: tl.constexpr, T: tl.constexpr
 ) -> tl.tuple:
     """Each row's batch index, position and first head; and whether it exists."""
-    rows = tile_rows(tile, T)
+    # The count of tiles may fit 32 bits where that of rows does not.
+    rows = tile_rows(tl.cast(tile, n_rows.dtype), T)
     token, head = rows // H.groups, rows % H.groups * H.group
     return (token // seq, token % seq, head), rows < n_rows
 

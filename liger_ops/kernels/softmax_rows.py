@@ -199,7 +199,8 @@ def cross_entropy_rows(
                 tl.load(source + target_at, kept, other=0.0), logit_scale, softcap, ACC
             )[0]
             # Scores are summed as distances from a typical one, which keeps their digits.
-            pivot = tl.where(score == -INFINITY, 0.0, score)
+            # A masked target's is not typical: the sum of the distances from it would overflow.
+            pivot = tl.where(score > -1e20, score, 0.0)
             top, log_total, spread = _statistics(
                 source,
                 lead,

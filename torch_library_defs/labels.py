@@ -1,0 +1,9 @@
+"""Which rows of a loss count."""
+
+import torch
+from torch import Tensor
+
+
+def kept_rows(labels: Tensor, ignore_index: int) -> Tensor:
+    # Compared with int32 labels, an ignore_index past 32 bits would wrap round onto a real class.
+    return (labels if labels.dtype is torch.int64 else labels.long()) != ignore_index
