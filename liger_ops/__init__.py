@@ -18,6 +18,7 @@ from .functional import (
     swiglu,
     tvd,
 )
+from .hf import PatchReport, patch, unpatch
 
 if backend.HAS_TRITON:
     from . import kernels  # noqa: F401  (attaches the kernels to the ops)
@@ -25,6 +26,7 @@ if backend.HAS_TRITON:
 __version__ = "0.1.0"
 
 __all__ = [
+    "PatchReport",
     "cross_entropy",
     "embedding",
     "fused_add_rms_norm",
@@ -34,6 +36,7 @@ __all__ = [
     "layer_norm",
     "llama4_rope",
     "nn",
+    "patch",
     "poly_norm",
     "qk_norm_rope",
     "qwen2vl_mrope",
@@ -41,5 +44,6 @@ __all__ = [
     "rope",
     "swiglu",
     "tvd",
+    "unpatch",
     "use_reference",
 ]

@@ -1,0 +1,60 @@
+"""Checks made on every call, since hooks, adapters and sharding can arrive after the patch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as every_module
+from torch.utils.checkpoint import checkpoint
+
+from torch_library_defs.checks import FLOATS
+
+POLICY = {"norms": "stock", "gated": "stock", "rotary": "ours", "qk": "ours", "window": 2}
+
+
+def ordinary(*tensors: Any) -> bool:
+    """Plain floating tensors, or None. Subclasses, such as quantised weights, run the stock code."""
+    for tensor in tensors:
+        if tensor is not None and (
+            type(tensor) not in (Tensor, nn.Parameter) or tensor.dtype not in FLOATS
+        ):
+            return False
+    return True
+
+
+def has_global_or_backward_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._backward_hooks
+        or module._backward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+    )
+
+
+def unobserved(module: nn.Module) -> bool:
+    """Whether nothing would notice if the module's work were done without calling it."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or "forward" in module.__dict__
+        or has_global_or_backward_hooks(module)
+    )
+
+
+def compiling() -> bool:
+    return torch.compiler.is_dynamo_compiling()
+
+
+def recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """Under compile, has backward compute the result again rather than keep it."""
+    if compiling() and torch.is_grad_enabled():
+        return checkpoint(function, *inputs, use_reentrant=False)
+    return function(*inputs)
+
+
+def autocasting(tensor: Tensor) -> bool:
+    kind = tensor.device.type
+    return kind != "meta" and torch.is_autocast_enabled(kind)

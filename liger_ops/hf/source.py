@@ -1,0 +1,179 @@
+"""Edits a method's syntax tree and builds a new function from it.
+
+The new function has the stock one's globals, decorators, signature, file and line numbers. Whatever
+the edits call reaches it through its closure, so the model's module is not touched.
+"""
+
+import ast
+import copy
+import inspect
+import textwrap
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import cache
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+from torch import nn
+
+
+class SourceUnavailableError(Exception):
+    pass
+
+
+def _compile(tree: ast.FunctionDef, free: Iterable[str], like: CodeType) -> CodeType:
+    outer: Any = ast.parse(f"def outer({', '.join(free)}): pass")
+    outer.body[0].body = [tree]
+    code = compile(ast.fix_missing_locations(outer), like.co_filename, "exec", dont_inherit=True)
+    for name in ("outer", tree.name):
+        code = next(c for c in code.co_consts if isinstance(c, CodeType) and c.co_name == name)
+    return code
+
+
+def _outline(code: CodeType) -> tuple[Any, ...]:
+    numbers = {c for c in code.co_consts if isinstance(c, (int, float))}
+    return set(code.co_names), set(code.co_varnames), set(code.co_freevars), numbers
+
+
+@cache
+def _parse(function: FunctionType) -> ast.FunctionDef:
+    try:
+        lines, first = inspect.getsourcelines(function)
+        tree = ast.parse(textwrap.dedent("".join(lines))).body[0]
+    except (OSError, SyntaxError) as error:
+        raise SourceUnavailableError("has no source to read") from error
+    if not isinstance(tree, ast.FunctionDef) or not tree.args.args:
+        raise SourceUnavailableError("is not a plain method")
+    ast.increment_lineno(tree, first - 1)
+    # Decorators and defaults are taken from the live function instead.
+    tree.decorator_list, tree.returns, tree.args.defaults = [], None, []
+    tree.args.kw_defaults = [None] * len(tree.args.kwonlyargs)
+    for node in ast.walk(tree.args):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+    code = function.__code__
+    if _outline(_compile(tree, code.co_freevars, code)) != _outline(code):
+        raise SourceUnavailableError("differs from its source")
+    return tree
+
+
+def _holds(cell: CellType, value: Any) -> bool:
+    try:
+        return cell.cell_contents is value
+    except ValueError:  # an empty cell
+        return False
+
+
+def _decorated_chain(function: Any) -> list[FunctionType]:
+    """From the outermost wrapper to the method itself."""
+    chain = [function]
+    while isinstance(chain[-1], FunctionType) and hasattr(chain[-1], "__wrapped__"):
+        inner = chain[-1].__wrapped__
+        if not any(_holds(cell, inner) for cell in chain[-1].__closure__ or ()):
+            raise SourceUnavailableError("has a decorator that cannot be applied again")
+        chain.append(inner)
+    if not isinstance(chain[-1], FunctionType):
+        raise SourceUnavailableError("is not a plain method")
+    return chain
+
+
+def _copy(function: FunctionType, code: CodeType, closure: Iterable[CellType]) -> FunctionType:
+    new = FunctionType(code, function.__globals__, None, function.__defaults__, tuple(closure))
+    for name in ("__name__", "__qualname__", "__module__", "__doc__", "__annotations__"):
+        setattr(new, name, getattr(function, name))
+    new.__kwdefaults__ = function.__kwdefaults__
+    vars(new).update(vars(function))
+    return new
+
+
+class Method:
+    """One module's own copy of a method's syntax tree."""
+
+    def __init__(self, function: Any, module: nn.Module) -> None:
+        self._chain = _decorated_chain(function)
+        self.function, self.module = self._chain[-1], module
+        self.tree = copy.deepcopy(_parse(self.function))
+        self.self_name = self.tree.args.args[0].arg
+        self.parameters = {arg.arg for arg in (*self.tree.args.args, *self.tree.args.kwonlyargs)}
+        self._bound: dict[str, Hashable] = {}
+
+    @property
+    def edited(self) -> bool:
+        return bool(self._bound)
+
+    def key(self) -> Hashable:
+        return ast.dump(self.tree), tuple(self._bound.values())
+
+    def resolve(self, node: ast.expr) -> Any:
+        """What a dotted name that starts at `self` or at a global is now; None for anything else."""
+        if isinstance(node, ast.Attribute):
+            owner = self.resolve(node.value)
+            return None if owner is None else getattr(owner, node.attr, None)
+        if not isinstance(node, ast.Name):
+            return None
+        if node.id == self.self_name:
+            return self.module
+        code = self.function.__code__
+        is_global = node.id not in (*code.co_varnames, *code.co_freevars, *code.co_cellvars)
+        return self.function.__globals__.get(node.id) if is_global else None
+
+    def constant(self, value: Hashable) -> ast.Name:
+        name = f"_liger_{len(self._bound)}"
+        self._bound[name] = value
+        return ast.Name(name, ast.Load())
+
+    def call(
+        self, helper: Callable[..., Any], *args: ast.expr, keywords: Iterable[ast.keyword] = ()
+    ) -> ast.Call:
+        return ast.Call(self.constant(helper), list(args), list(keywords))
+
+    def replace(self, old: ast.AST, new: ast.AST) -> None:
+        """`new` may contain `old`."""
+        for parent in list(ast.walk(self.tree)):
+            for field, value in ast.iter_fields(parent):
+                if value is old:
+                    setattr(parent, field, ast.copy_location(new, old))
+                elif isinstance(value, list) and old in value:
+                    value[value.index(old)] = ast.copy_location(new, old)
+
+    def nodes(self, kind: type[Any]) -> list[Any]:
+        return [node for node in ast.walk(self.tree) if isinstance(node, kind)]
+
+    def blocks(self) -> Iterator[list[ast.stmt]]:
+        """Every list of statements."""
+        for node in list(ast.walk(self.tree)):
+            for field in ("body", "orelse"):
+                if isinstance(block := getattr(node, field, None), list):
+                    yield block
+
+    def build(self) -> FunctionType:
+        stock = self.function.__code__
+        cells = dict(zip(stock.co_freevars, self.function.__closure__ or (), strict=True))
+        cells |= {name: CellType(value) for name, value in self._bound.items()}
+        code = _compile(self.tree, cells, stock)
+        built = _copy(self.function, code, (cells[name] for name in code.co_freevars))
+        for at in reversed(range(len(self._chain) - 1)):
+            wrapper, inner = self._chain[at : at + 2]
+            closure = [
+                CellType(built) if _holds(c, inner) else c for c in wrapper.__closure__ or ()
+            ]
+            built, wrapped = _copy(wrapper, wrapper.__code__, closure), built
+            vars(built)["__wrapped__"] = wrapped
+        return built
+
+
+def assigned_name(statement: ast.AST) -> str | None:
+    """`name`, for a statement `name = ...`."""
+    match statement:
+        case ast.Assign(targets=[ast.Name(id=name)]):
+            return name
+    return None
+
+
+def mentions(node: ast.AST, name: str, context: type[ast.expr_context] | None = None) -> list[Any]:
+    return [
+        found
+        for found in ast.walk(node)
+        if isinstance(found, ast.Name)
+        and found.id == name
+        and isinstance(found.ctx, context or ast.expr_context)
+    ]
