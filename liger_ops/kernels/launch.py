@@ -203,10 +203,11 @@ def _profiler_attached() -> bool:
 def _resident_programs(compiled: Any, warps: int, profile: DeviceProfile) -> int:
     """How many programs a core holds at once. More would wait their turn, leaving a ragged end."""
     threads = warps * profile.warp_size
-    # Registers are handed out in eights, and each program pays a kilobyte of shared memory.
-    registers = -(-max(compiled.n_regs, 1) // 8) * 8 * threads
-    fits = min(profile.threads_per_core // threads, profile.registers_per_core // registers)
-    if profile.staging_bytes:
+    # A warp takes its registers, in eights for each thread, from one quarter of the core's.
+    per_warp = -(-max(compiled.n_regs, 1) // 8) * 8 * profile.warp_size
+    resident_warps = profile.registers_per_core // 4 // per_warp * 4
+    fits = min(profile.threads_per_core // threads, resident_warps // warps)
+    if profile.staging_bytes:  # of which each program pays a kilobyte on top of its own
         fits = min(fits, (profile.staging_bytes + 1024) // (compiled.metadata.shared + 1024))
     return max(fits, 1)
 
