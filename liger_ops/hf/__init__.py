@@ -1,4 +1,4 @@
-"""Patches Hugging Face models, one instance at a time. Nothing here needs transformers to import."""
+"""Patches Hugging Face models, one instance at a time. It imports transformers lazily."""
 
 from .patching import patch, unpatch
 from .report import PatchReport

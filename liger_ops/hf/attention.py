@@ -48,7 +48,7 @@ def mask(create: Any, sliding: bool, counted_positions: bool, /, **kwargs: Any) 
 
 
 def _windows(x: Tensor, block: int, reach: int) -> Tensor:
-    """`[B, H, S, D]` as `[B * S / block, H, reach + block, D]`: each block and the keys before it."""
+    """`[B, H, S, D]` as `[B * S / block, H, reach + block, D]`: each block, and what precedes."""
     padded = F.pad(x.transpose(1, 2), (0, 0, 0, 0, reach, 0)).unflatten(1, (-1, block))
     count = x.shape[2] // block
     shifted = [padded[:, first : first + count] for first in range(reach // block + 1)]

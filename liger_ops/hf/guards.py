@@ -14,7 +14,7 @@ POLICY = {"norms": "stock", "gated": "stock", "rotary": "ours", "qk": "ours", "w
 
 
 def ordinary(*tensors: Any) -> bool:
-    """Plain floating tensors, or None. Subclasses, such as quantised weights, run the stock code."""
+    """Plain floating tensors, or None. Subclasses, such as quantised weights, run stock code."""
     for tensor in tensors:
         if tensor is not None and (
             type(tensor) not in (Tensor, nn.Parameter) or tensor.dtype not in FLOATS

@@ -132,9 +132,9 @@ def _arguments(form: NormForm, module: nn.Module, x: Any) -> tuple[Any, ...] | N
     ):
         return None
     # Autocast may make PyTorch's own norms return fp32.
-    if (form.centred or isinstance(module, nn.RMSNorm)) and x.element_size() == 2:
-        if guards.autocasting(x):
-            return None
+    builtin = form.centred or isinstance(module, nn.RMSNorm)
+    if builtin and x.element_size() == 2 and guards.autocasting(x):
+        return None
     eps = getattr(module, form.eps)
     return (weight, bias, eps) if form.centred else (weight, eps, form.offset, form.casting_mode)
 

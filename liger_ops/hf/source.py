@@ -104,7 +104,7 @@ class Method:
         return ast.dump(self.tree), tuple(self._bound.values())
 
     def resolve(self, node: ast.expr) -> Any:
-        """What a dotted name that starts at `self` or at a global is now; None for anything else."""
+        """The value of a dotted name that starts at `self` or at a global; else None."""
         if isinstance(node, ast.Attribute):
             owner = self.resolve(node.value)
             return None if owner is None else getattr(owner, node.attr, None)
