@@ -3,7 +3,6 @@
 import argparse
 import os
 import sys
-import time
 import warnings
 from dataclasses import replace
 from importlib.util import find_spec
@@ -12,14 +11,17 @@ from pathlib import Path
 import torch
 
 from liger_ops._cli import CommandError, environment, positive_int
-from liger_ops.bench import chart, peers, table
+from liger_ops.bench import chart, peers, steps, table
 from liger_ops.bench.measure import measure_case
 from liger_ops.bench.ops import OPS, Shape
 from liger_ops.bench.probe import CudaProbe, Probe, is_broken
+from liger_ops.bench.progress import Progress, stopwatch
 from liger_ops.bench.results import OURS, Record, load, new_results, save
 from liger_ops.bench.suites import DEFAULT_SUITES, SUITES, Case
 from liger_ops.bench.trial import DTYPES
 from liger_ops.bench.warm import warm_caches
+
+_STEPS = "steps"  # the suite of whole models, which has tasks rather than cases
 
 
 def _shape(text: str) -> Shape:
@@ -36,7 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
             flag, nargs="+", action="extend", choices=choices, metavar="NAME", help=summary
         )
 
-    several("--suite", list(SUITES), "all but sweep")
+    several("--suite", [*SUITES, _STEPS], "all but sweep and steps")
     several("--op", list(OPS), "all")
     parser.add_argument(
         "--shape",
@@ -47,8 +49,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     several("--dtype", list(DTYPES), "each case's own, mostly bf16")
     several("--impl", list(peers.IMPLEMENTATIONS), "all installed but inductor-autotune")
+    several("--model", list(steps.MODELS), "all; for --suite steps")
     parser.add_argument(
-        "--jobs", type=positive_int, metavar="N", help="compile in N processes before timing in one"
+        "--layers",
+        type=positive_int,
+        metavar="N",
+        help="cut the models of --suite steps to N layers",
+    )
+    parser.add_argument(
+        "--jobs", type=positive_int, metavar="N", help="compile in N processes before timing"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="save results after every case")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw a PNG chart")
@@ -81,11 +90,29 @@ def select_cases(args: argparse.Namespace) -> list[Case]:
             raise CommandError("--shape needs --op, and takes the place of --suite")
         cases = [_case_at(op, shape) for op in args.op for shape in args.shape]
     else:
-        cases = [case for suite in args.suite or DEFAULT_SUITES for case in SUITES[suite]]
+        suites = [suite for suite in args.suite or DEFAULT_SUITES if suite != _STEPS]
+        if not suites:
+            if args.op or args.dtype or args.impl:
+                raise CommandError("--op, --dtype and --impl do not apply to --suite steps")
+            return []
+        cases = [case for suite in suites for case in SUITES[suite]]
         cases = [case for case in cases if not args.op or case.op in args.op]
     if not cases:
         raise CommandError(f"those suites have no case of {', '.join(args.op)}")
     return list(dict.fromkeys(_in_dtype(c, d) for c in cases for d in args.dtype or [c.dtype]))
+
+
+def _select_models(args: argparse.Namespace) -> list[steps.Model]:
+    if _STEPS not in (args.suite or ()):
+        if args.model or args.layers:
+            raise CommandError("--model and --layers need --suite steps")
+        return []
+    if find_spec("transformers") is None:
+        raise CommandError("--suite steps needs transformers (pip install transformers)")
+    if args.chart and set(args.suite) == {_STEPS}:
+        raise CommandError("--chart draws single ops, and --suite steps has none")
+    names = dict.fromkeys(args.model or steps.MODELS)
+    return [steps.MODELS[name].shrunk(args.layers) for name in names]
 
 
 def _select_implementations(chosen: list[str] | None) -> list[str]:
@@ -125,15 +152,29 @@ def open_probe() -> Probe:
 
 def _benchmark(args: argparse.Namespace) -> tuple[Record, bool]:
     """The results, and whether the run finished with no failure of ours."""
-    started = time.perf_counter()
-
-    def progress(line: str) -> None:
-        print(f"[{time.perf_counter() - started:4.0f} s] {line}", file=sys.stderr, flush=True)
-
-    cases = select_cases(args)
+    progress = stopwatch()
+    cases, models = select_cases(args), _select_models(args)
     probe = open_probe()
     implementations = _select_implementations(args.impl)
-    results = new_results({**environment(probe.device), "date": time.strftime("%Y-%m-%d")})
+    results = new_results(environment(probe.device))
+    succeeded = not cases or _time_cases(args, cases, implementations, probe, results, progress)
+    if models and not is_broken(probe.device):
+        torch.cuda.empty_cache()
+        tasks = steps.default_tasks(models, peers.LIGER_KERNEL in implementations)
+        settings = steps.Settings(device=str(probe.device))
+        steps.run_tasks(tasks, args.jobs or 1, settings, args.json, results, progress)
+        succeeded &= steps.report.succeeded(results["steps"])
+    return results, succeeded
+
+
+def _time_cases(
+    args: argparse.Namespace,
+    cases: list[Case],
+    implementations: list[str],
+    probe: Probe,
+    results: Record,
+    progress: Progress,
+) -> bool:
     warnings.filterwarnings("ignore", message="Torchinductor does not support code generation")
 
     crashed = warm_caches(cases, implementations, args.jobs, probe, progress) if args.jobs else {}
@@ -147,14 +188,14 @@ def _benchmark(args: argparse.Namespace) -> tuple[Record, bool]:
         succeeded &= "failed" not in record["implementations"].get(OURS, {})
         if is_broken(probe.device):
             progress("stopping: a kernel faulted the device; with --jobs such a kernel is skipped")
-            return results, False
-    return results, succeeded
+            return False
+    return succeeded
 
 
 def run(args: argparse.Namespace) -> int:
     _check_outputs(args)
     if args.load:
-        for flag in ("suite", "op", "shape", "dtype", "impl", "jobs", "json"):
+        for flag in ("suite", "op", "shape", "dtype", "impl", "model", "layers", "jobs", "json"):
             if getattr(args, flag):
                 raise CommandError(f"--load reports a whole saved run, so it takes no --{flag}")
         results, succeeded = load(args.load), True

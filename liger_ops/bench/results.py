@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ Record = dict[str, Any]
 
 
 def new_results(environment: dict[str, str]) -> Record:
-    return {"format": FORMAT, "environment": environment, "cases": []}
+    dated = {**environment, "date": time.strftime("%Y-%m-%d")}
+    return {"format": FORMAT, "environment": dated, "cases": []}
 
 
 def save(results: Record, path: Path) -> None:
@@ -59,6 +61,12 @@ def _validate(results: Record) -> None:
             float(timing["host_forward_us"] + timing["host_backward_us"])
             if case["kind"] == "device":
                 share(case, name), float(timing["extra_bytes"]), case["floor"]["kind"]
+    for step in results.get("steps", []):
+        step["model"] + step["variant"], step["layers"], step["stock"], step["compiled"]
+        [int(size) for size in step["batch"]], step["padded"]
+        if "failed" not in step:
+            float(1 / step["ms"] + step["peak_bytes"] + step["first_step_s"])
+            float(step["loss"] + step["gradient_norm"] + step["graph_breaks"])
 
 
 def label(op: str, shape: Sequence[int], dtype: str) -> str:

@@ -14,17 +14,22 @@ from liger_ops.bench.results import (
     timed,
     total_us,
 )
+from liger_ops.bench.steps import report
 
 Rows = list[list[str]]
 _NOISE = 0.03  # a case counts as lost when it is this much slower than a peer
 
 
-def _layout(rows: Rows, markdown: bool) -> str:
+def _layout(rows: Rows, markdown: bool, labels: int = 1) -> str:
+    """The first `labels` columns are aligned left, and the others right."""
     widths = [max(4, *map(len, column)) for column in zip(*rows, strict=True)]
-    padded = [[row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows]
+    padded = [
+        [*map(str.ljust, row[:labels], widths), *map(str.rjust, row[labels:], widths[labels:])]
+        for row in rows
+    ]
     if not markdown:
         return "\n".join("  ".join(row).rstrip() for row in padded)
-    padded.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
+    padded.insert(1, ["-" * (w - 1) + ("-" if i < labels else ":") for i, w in enumerate(widths)])
     return "\n".join(f"| {' | '.join(row)} |" for row in padded)
 
 
@@ -143,9 +148,15 @@ def render(results: Record, markdown: bool = False) -> str:
         ),
     ]
     blocks = [", ".join(f"{name} {value}" for name, value in results["environment"].items())]
-    for title, rows, cases in sections:
-        if cases:
-            blocks += [f"### {title}" if markdown else title, _layout(rows(cases), markdown)]
+    tables = [(title, rows(cases), 1) for title, rows, cases in sections if cases]
+    if steps := results.get("steps", []):
+        tokens = " x ".join(map(str, steps[0]["batch"]))
+        title = f"Training step, forward + backward, {tokens} tokens"
+        tables.append((title, report.time_rows(steps), 2))
+        if len(bars := report.bar_rows(steps)) > 1:
+            tables.append(("Bars for a training step", bars, 2))
+    for title, cells, labels in tables:
+        blocks += [f"### {title}" if markdown else title, _layout(cells, markdown, labels)]
 
     notes = _summary(copies, "Memory-bound ops") + _summary(gemms, "Linear + cross entropy")
     notes += [
@@ -154,6 +165,7 @@ def render(results: Record, markdown: bool = False) -> str:
         for name, timing in case["implementations"].items()
         if name not in timed(case)
     ]
+    notes += report.notes(steps)
     if notes:
         blocks.append("\n".join(f"- {note}" for note in notes))
     return "\n\n".join(blocks)

@@ -1,0 +1,137 @@
+"""Training steps as rows of tables: their times, their checks and the bars that they must meet."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from liger_ops.bench.peers import LIGER_KERNEL
+from liger_ops.bench.results import Record
+from liger_ops.bench.steps.tasks import COMPILED, EAGER, PATCHED, PATCHED_COMPILED
+
+_TOLERANCES = {"loss": 0.002, "gradient_norm": 0.02}  # relative to the stock model's
+# Our variant, whether padded, its peers, the figure, and the limit on its ratio to theirs.
+_BARS = (
+    (PATCHED_COMPILED, False, (LIGER_KERNEL, COMPILED), "speed", 1.10),
+    (PATCHED_COMPILED, False, (LIGER_KERNEL,), "memory", 0.95),
+    (PATCHED_COMPILED, False, (), "graph breaks", 0),
+    (PATCHED, False, (LIGER_KERNEL,), "speed", 1.0),
+    (PATCHED_COMPILED, True, (COMPILED,), "speed", 1.0),
+)
+
+
+def _model(step: Record) -> str:
+    return f"{step['model']}, {step['layers']} layers"
+
+
+def _variant(step: Record) -> str:
+    return step["variant"] + (", padded" if step["padded"] else "")
+
+
+def _alike(step: Record, steps: Sequence[Record]) -> list[Record]:
+    """The timed steps of the same model on the same batch."""
+    keys = ("model", "layers", "batch", "padded")
+    return [s for s in steps if "failed" not in s and all(s[key] == step[key] for key in keys)]
+
+
+def _stock(step: Record, steps: Sequence[Record]) -> Record | None:
+    stock = [other for other in _alike(step, steps) if other["stock"]]
+    return min(stock, key=lambda other: other["compiled"], default=None)
+
+
+def check(step: Record, steps: Sequence[Record]) -> str:
+    """How the loss and the gradient's norm compare with the stock model's."""
+    if "failed" in step:
+        return "failed"
+    if not all(math.isfinite(step[key]) for key in _TOLERANCES):
+        return "WRONG"
+    stock = _stock(step, steps)
+    if stock is None:
+        return "unchecked"
+    if stock is step:
+        return "reference"
+    close = all(math.isclose(step[k], stock[k], rel_tol=limit) for k, limit in _TOLERANCES.items())
+    return "ok" if close else "WRONG"
+
+
+def succeeded(steps: Sequence[Record]) -> bool:
+    """Whether everything but the peers ran, and gave the right numbers."""
+    ours = (step for step in steps if step["variant"] not in (EAGER, COMPILED, LIGER_KERNEL))
+    return all(check(step, steps) not in ("failed", "WRONG") for step in ours)
+
+
+def time_rows(steps: Sequence[Record]) -> list[list[str]]:
+    header = ["ms", "peak GiB", "first step, s", "graph breaks", "loss", "gradient norm"]
+    rows = [["Model", "Variant", *header, "check"]]
+    for step in steps:
+        cells = ["-"] * len(header)
+        if "failed" not in step:
+            cells = [
+                f"{step['ms']:.1f}",
+                f"{step['peak_bytes'] / 2**30:.2f}",
+                f"{step['first_step_s']:.1f}",
+                str(step["graph_breaks"]) if step["compiled"] else "-",
+                f"{step['loss']:.4f}",
+                f"{step['gradient_norm']:.4f}",
+            ]
+        rows.append([_model(step), _variant(step), *cells, check(step, steps)])
+    return rows
+
+
+def _judge(
+    step: Record, steps: Sequence[Record], names: Sequence[str], figure: str, limit: float
+) -> tuple[str, str]:
+    """What was reached, and the verdict."""
+    if check(step, steps) in ("failed", "WRONG"):
+        return "-", "MISSED"
+    trusted = [s for s in _alike(step, steps) if check(s, steps) in ("ok", "reference")]
+    peers = [other for other in trusted if other["variant"] in names]
+    if step not in trusted or len(peers) < len(names):
+        return "-", "not measured"
+    if figure == "graph breaks":
+        reached, met = str(step["graph_breaks"]), step["graph_breaks"] <= limit
+    elif figure == "speed":
+        ratio = min(peer["ms"] for peer in peers) / step["ms"]
+        reached, met = f"{ratio:.3f}x", ratio >= limit
+    elif least := min(peer["peak_bytes"] for peer in peers):
+        ratio = step["peak_bytes"] / least
+        reached, met = f"{ratio:.3f}x", ratio <= limit
+    else:
+        return "-", "not measured"  # a CPU has no memory gauge
+    return reached, "met" if met else "MISSED"
+
+
+def bar_rows(steps: Sequence[Record]) -> list[list[str]]:
+    rows = [["Model", "Bar", "reached", "verdict"]]
+    for step in steps:
+        for variant, padded, names, figure, limit in _BARS:
+            if (step["variant"], step["padded"]) == (variant, padded):
+                bar = f"{limit} {figure}"
+                if names:
+                    sign = "≥" if figure == "speed" else "≤"
+                    bar = f"{figure} {sign} {limit:.2f}x {' and '.join(names)}"
+                verdict = _judge(step, steps, names, figure, limit)
+                rows.append([_model(step), f"{_variant(step)}: {bar}", *verdict])
+    return rows
+
+
+def notes(steps: Sequence[Record]) -> Iterator[str]:
+    if verdicts := [row[-1] for row in bar_rows(steps)[1:]]:
+        yield f"Training steps: {verdicts.count('met')} of {len(verdicts)} bars met."
+    if steps:
+        yield "First steps include compiling, in processes that share the CPU and the disk caches."
+    for step in steps:
+        where = f"{_variant(step)} on {_model(step)}"
+        if "failed" in step:
+            yield f"Failed: {where}: {step['failed']}"
+        elif check(step, steps) == "WRONG":
+            yield f"Wrong: {where} does not give the stock model's loss and gradient norm."
+        if "hook_failed" in step:
+            yield f"Failed: the hook of {where}: {step['hook_failed']}"
+
+
+def progress_line(step: Record) -> str:
+    if "failed" in step:
+        return f"failed: {step['failed']}"
+    return (
+        f"{step['ms']:.1f} ms, {step['peak_bytes'] / 2**30:.2f} GiB, loss {step['loss']:.4f}, "
+        f"gradient norm {step['gradient_norm']:.4f}, {step['graph_breaks']} graph breaks"
+    )

@@ -1,0 +1,82 @@
+"""What to time: variants of models. All of it is pickled, so functions must be importable."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import liger_ops
+from liger_ops.bench.peers import LIGER_KERNEL
+from liger_ops.bench.steps.models import Model
+
+EAGER = "eager"
+COMPILED = "torch.compile"
+PATCHED = "patched"
+PATCHED_COMPILED = "patched + compiled"
+_STUDIED = "Llama-3.2-1B"  # the model of the ablation and the padded batch
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    apply: Callable[[Any], object] | None = None  # changes the built model in place
+    compiled: bool = False
+    padded: bool = False
+    before: Callable[[Model], object] | None = None  # runs before the model is built
+    after: Callable[[Any], object] | None = None  # gets the Training once it has been timed
+
+    @property
+    def stock(self) -> bool:
+        return self.apply is None and self.before is None
+
+
+class Task(NamedTuple):
+    model: Model
+    variant: Variant
+
+    def __str__(self) -> str:
+        return f"{self.model.name} {self.variant.name}{', padded' if self.variant.padded else ''}"
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str = "cuda"
+    batch: tuple[int, int] = (4, 2048)
+    backend: str = "inductor"
+    warm_up: int = 2  # steps after the first
+    rounds: int = 3
+    steps: int = 4  # back to back in each round
+    compile_timeout: float = 900.0  # seconds for all that compile together
+    turn_timeout: float = 300.0  # seconds for one timing, and again for its hook
+
+
+def patched(**options: bool) -> Callable[[Any], object]:
+    return partial(liger_ops.patch, **options)
+
+
+def _apply_liger_kernel(model: Model) -> None:
+    from liger_kernel import transformers
+
+    getattr(transformers, f"apply_liger_kernel_to_{model.model_type}")()
+
+
+def default_tasks(models: Iterable[Model], liger_kernel: bool = True) -> list[Task]:
+    no_kernels = partial(patched, norms=False, gated=False, rotary=False, embeddings=False)
+    common = [
+        Variant(EAGER),
+        Variant(COMPILED, compiled=True),
+        *([Variant(LIGER_KERNEL, before=_apply_liger_kernel)] if liger_kernel else []),
+        Variant(PATCHED, patched()),
+        Variant(PATCHED_COMPILED, patched(), compiled=True),
+    ]
+    study = [
+        Variant("loss head, compiled", no_kernels(causal_path=False), compiled=True),
+        Variant("loss head + causal path, compiled", no_kernels(), compiled=True),
+        Variant(COMPILED, compiled=True, padded=True),
+        Variant(PATCHED_COMPILED, patched(), compiled=True, padded=True),
+    ]
+    return [
+        Task(model, variant)
+        for model in models
+        for variant in common + (study if model.name == _STUDIED else [])
+    ]

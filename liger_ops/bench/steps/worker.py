@@ -1,0 +1,169 @@
+"""One task in a process of its own: get ready, wait for the turn, time, and exit.
+
+It sends the runner None when it is ready, and then dictionaries that add to its record.
+"""
+
+import contextlib
+import gc
+import json
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from liger_ops.bench.measure import describe
+from liger_ops.bench.probe import synchronize
+from liger_ops.bench.results import Record
+from liger_ops.bench.steps.tasks import Settings, Task, Variant
+
+
+def rehearses(variant: Variant) -> bool:
+    """Whether it runs a step before its turn. Triton compiles a kernel only when it is launched."""
+    return not (variant.compiled or variant.stock)
+
+
+class Training:
+    """A task's model and batch. This is what a variant's `after` hook receives."""
+
+    def __init__(self, task: Task, settings: Settings) -> None:
+        self.task = task
+        self.device = torch.device(settings.device)
+        self.model = task.model.build(self.device)
+        self.applied = task.variant.apply(self.model) if task.variant.apply else None
+        self.batch = task.model.batch(settings.batch, task.variant.padded, self.device)
+        self.forward = self.model
+        self._parameters = [p for p in self.model.parameters() if p.requires_grad]
+
+    def step(self) -> Tensor:
+        for parameter in self._parameters:
+            parameter.grad = None
+        loss = self.forward(**self.batch, use_cache=False).loss
+        loss.backward()
+        return loss.detach()
+
+    def seconds(self, steps: int) -> float:
+        synchronize(self.device)
+        start = time.perf_counter()
+        for _ in range(steps):
+            self.step()
+        synchronize(self.device)
+        return time.perf_counter() - start
+
+    def gradient_norm(self) -> float:
+        if missing := sum(parameter.grad is None for parameter in self._parameters):
+            raise RuntimeError(f"{missing} parameters got no gradient")
+        norms = [torch.linalg.vector_norm(p.grad, dtype=torch.float32) for p in self._parameters]
+        return torch.stack(norms).norm().item()
+
+
+class _Turn:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self.waited: float | None = None
+
+    def wait(self) -> None:
+        if self.waited is None:
+            start = time.perf_counter()
+            gc.collect()
+            gc.freeze()  # or one pass over the compiler's objects would outlast several steps
+            self._connection.send(None)
+            self._connection.recv()
+            self.waited = time.perf_counter() - start
+
+
+def _compile(model: Any, backend: str, turn: _Turn) -> Callable[..., Any]:
+    """torch.compile, except that the first graph with gradients waits for the turn to run."""
+    from torch._dynamo import lookup_backend
+    from torch._functorch import config
+
+    config.force_non_lazy_backward_lowering = True
+
+    def compile_then_wait(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        trains = any(getattr(value, "requires_grad", False) for value in inputs)
+        compiled = lookup_backend(backend)(graph, inputs)
+
+        def run(*args: Any) -> Any:
+            turn.wait()
+            return compiled(*args)
+
+        return run if trains else compiled
+
+    return torch.compile(model, backend=compile_then_wait)
+
+
+def _start(task: Task, settings: Settings, turn: _Turn) -> tuple[Training, float]:
+    """The model in its turn, after one step, and the seconds that a first step took."""
+    if task.variant.before:
+        task.variant.before(task.model)
+    if task.variant.compiled:
+        training = Training(task, settings)
+        training.forward = _compile(training.model, settings.backend, turn)
+        first = training.seconds(1) - (turn.waited or 0.0)
+        turn.wait()  # in case nothing was compiled
+        return training, first
+
+    rehearsal = Training(task, settings).seconds(1) if rehearses(task.variant) else None
+    gc.collect()
+    torch.cuda.empty_cache()
+    turn.wait()
+    training = Training(task, settings)
+    first = training.seconds(1)
+    return training, rehearsal or first
+
+
+def _measure(training: Training, settings: Settings) -> Record:
+    from torch._dynamo.utils import counters
+
+    on_gpu = training.device.type == "cuda"
+    gc.collect()
+    training.seconds(settings.warm_up)
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats(training.device)
+    rounds = [
+        training.seconds(settings.steps) * 1e3 / settings.steps for _ in range(settings.rounds)
+    ]
+    return {
+        "ms": median(rounds),
+        "rounds_ms": rounds,
+        "peak_bytes": torch.cuda.max_memory_allocated(training.device) if on_gpu else 0,
+        "loss": training.step().item(),
+        "gradient_norm": training.gradient_norm(),
+        "graph_breaks": counters["graph_break"].total(),
+        "graph_break_reasons": [reason[:400] for reason in counters["graph_break"]],
+        "graphs": counters["stats"]["unique_graphs"],
+        "applied": None if training.applied is None else str(training.applied),
+    }
+
+
+def work(connection: Connection, task: Task, settings: Settings, alone: bool) -> None:
+    failure = "failed"
+    try:
+        if not alone:
+            from torch._inductor import config
+
+            config.compile_threads = 1  # else each process starts a pool of its own
+        training, first = _start(task, settings, _Turn(connection))
+        connection.send({**_measure(training, settings), "first_step_s": first})
+        if task.variant.after:
+            failure = "hook_failed"
+            result = task.variant.after(training)
+            connection.send({"hook": json.loads(json.dumps(result, default=str))})
+    except (EOFError, ConnectionError, KeyboardInterrupt):
+        pass  # the runner has gone
+    except Exception as error:
+        with contextlib.suppress(ConnectionError):
+            connection.send({failure: describe(error), "traceback": traceback.format_exc()})
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0)  # an orderly exit takes seconds, and the next turn waits for it
+
+
+def touch_device(device: str) -> None:
+    torch.zeros(1, device=device).item()
