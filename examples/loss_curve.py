@@ -92,7 +92,7 @@ def main(argv: list[str] | None = None) -> None:
     model = copy.deepcopy(stock_model)
     print(liger_ops.patch(model, strict=True), flush=True)
     if args.compile:
-        model.compile(fullgraph=True)
+        model = torch.compile(model, fullgraph=True)
     stock = train(stock_model, text, args.steps, device)
     patched = train(model, text, args.steps, device)
 

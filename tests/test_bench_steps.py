@@ -1,5 +1,6 @@
 """The benchmark of whole steps, on tiny models, and the example that draws loss curves."""
 
+import gc
 import json
 import os
 import runpy
@@ -52,7 +53,9 @@ def break_graph(model):
 
 
 def clock(training):
-    return {"time": time.time(), "inputs": sorted(training.batch)}
+    gc.unfreeze()
+    models = sum(type(each) is type(training.model) for each in gc.get_objects())
+    return {"time": time.time(), "inputs": sorted(training.batch), "models": models}
 
 
 def test_workers_compile_together_and_take_turns(tmp_path):
@@ -60,7 +63,7 @@ def test_workers_compile_together_and_take_turns(tmp_path):
         Variant("eager", after=clock),
         Variant("patched + compiled", patched(), compiled=True, after=clock),
         Variant("broken", break_graph, compiled=True, after=fail),
-        Variant("padded", padded=True, after=clock),
+        Variant("padded", patched(), padded=True, after=clock),
         Variant("spoilt", spoil, after=die),
         Variant("dies", die, compiled=True),
         Variant("raises", fail),
@@ -76,12 +79,13 @@ def test_workers_compile_together_and_take_turns(tmp_path):
     eager, ours, broken, padded, spoilt, dies, raises = records
     assert load(path) == results
     assert lines == [("prepared", 0)] * 7 + [("timed", saved) for saved in range(1, 8)]
-    checks = ["reference", "ok", "ok", "reference", "WRONG", "failed", "failed"]
+    checks = ["reference", "ok", "ok", "unchecked", "WRONG", "failed", "failed"]
     assert [report.check(record, records) for record in records] == checks
     assert (ours["graph_breaks"], ours["graphs"]) == (0, 1)
     assert broken["graph_breaks"] > 0
     assert eager["hook"]["time"] < ours["hook"]["time"] < padded["hook"]["time"]
     assert "attention_mask" in set(padded["hook"]["inputs"]) - set(eager["hook"]["inputs"])
+    assert padded["hook"]["models"] == 1  # the rehearsal's would count towards the peak
     assert broken["hook_failed"] == raises["failed"] == "ValueError: no good"
     assert spoilt["hook_failed"] == dies["failed"] == "the worker died with exit code 3"
     assert not report.succeeded(records)

@@ -50,7 +50,7 @@ class Settings:
     turn_timeout: float = 300.0  # seconds for one timing, and again for its hook
 
 
-def patched(**options: bool) -> Callable[[Any], object]:
+def patched(**options: Any) -> Callable[[Any], object]:
     return partial(liger_ops.patch, **options)
 
 

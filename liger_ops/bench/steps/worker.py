@@ -6,8 +6,6 @@ It sends the runner None when it is ready, and then dictionaries that add to its
 import contextlib
 import gc
 import json
-import os
-import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -160,9 +158,6 @@ def work(connection: Connection, task: Task, settings: Settings, alone: bool) ->
     except Exception as error:
         with contextlib.suppress(ConnectionError):
             connection.send({failure: describe(error), "traceback": traceback.format_exc()})
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(0)  # an orderly exit takes seconds, and the next turn waits for it
 
 
 def touch_device(device: str) -> None:
