@@ -32,6 +32,12 @@ TINY = replace(MODELS["Llama-3.2-1B"], config=MODELS["Llama-3.2-1B"].config | SM
 QUICK = Settings(device="cpu", batch=(2, 8), backend="aot_eager", warm_up=0, rounds=1, steps=1)
 
 
+@pytest.fixture
+def quick_workers(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+
 def die(_):
     os._exit(3)
 
@@ -58,7 +64,7 @@ def clock(training):
     return {"time": time.time(), "inputs": sorted(training.batch), "models": models}
 
 
-def test_workers_compile_together_and_take_turns(tmp_path):
+def test_workers_compile_together_and_take_turns(tmp_path, quick_workers):
     variants = [
         Variant("eager", after=clock),
         Variant("patched + compiled", patched(), compiled=True, after=clock),
