@@ -27,6 +27,7 @@ CASES = [
     ("rms_norm", BF16, "unaligned", 3, 37, {"width": 7}),
     ("rms_norm", BF16, "packed", 3, 7, {"width": 1160, "casting_mode": "gemma", "offset": 1.0}),
     ("rms_norm", F16, "contiguous", 1, 5, {"width": 20000}),
+    ("rms_norm", BF16, "unaligned", 1, 135, {"width": 12291}),  # more rows than a GPU has cores
     ("rms_norm", F32, "shifted", 1, 3, {"width": 65537}),
     ("layer_norm", F64, "contiguous", 3, 37, {"width": 33}),
     ("layer_norm", BF16, "unaligned", 3, 7, {"width": 5121}),

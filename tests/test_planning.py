@@ -41,7 +41,8 @@ def test_plans_can_be_compiled_and_launched(profile, width, itemsize):
         assert all(n.bit_count() == 1 for n in (T.piece, T.rows, T.warps)), T
         assert T.warps * profile.warp_size <= profile.max_threads, T
         assert 1 <= T.programs(2**40) <= profile.max_programs, T
-        assert not T.prefetch or (T.rows == 1 and profile.bulk_prefetch), T
+        assert not T.prefetch or profile.bulk_prefetch, T
+        assert not T.reread or T.rows == 1, T
 
 
 @given(width=st.integers(1, 100000), sums=st.integers(0, 2))

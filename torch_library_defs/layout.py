@@ -1,5 +1,7 @@
 """Allocation of results."""
 
+from functools import lru_cache
+
 import torch
 from torch import Tensor
 
@@ -14,7 +16,12 @@ def empty_in_order_of(x: Tensor, dtype: torch.dtype) -> Tensor:
 
     `torch.empty_like` would do, but its fake and real forms place expanded dimensions differently.
     """
-    sizes, strides = x.shape, x.stride()
+    # Symbolic sizes, which only subclasses have, cannot be hashed.
+    find = _remembered_strides if type(x) is Tensor else _dense_strides
+    return x.new_empty_strided(x.shape, find(x.shape, x.stride()), dtype=dtype)
+
+
+def _dense_strides(sizes: torch.Size, strides: tuple[int, ...]) -> list[int]:
     # Dimensions that take no room say nothing about order, and stay where they are.
     slots = [dim for dim in range(4) if sizes[dim] != 1 and strides[dim] != 0]
     order = [0, 1, 2, 3]
@@ -24,4 +31,7 @@ def empty_in_order_of(x: Tensor, dtype: torch.dtype) -> Tensor:
     for dim in reversed(order):
         dense[dim] = step
         step = step * sizes[dim]
-    return x.new_empty_strided(sizes, dense, dtype=dtype)
+    return dense
+
+
+_remembered_strides = lru_cache(maxsize=1024)(_dense_strides)

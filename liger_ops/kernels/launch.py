@@ -7,7 +7,7 @@ through `triton.compile`, specialised only on what is stated here:
 | Argument | Type in the kernel | Specialised on |
 |---|---|---|
 | tensor | pointer | dtype, alignment |
-| `(tensor, up to three strides, sizes)` | pointer, int64s, counts | dtype, their common alignment |
+| an operand: `(tensor, strides, sizes)` | pointer, int64s, counts | dtype, their common alignment |
 | int | a count: int32, or int64 from 2**30 | that type |
 | float | float64 | nothing |
 | None | None | |
@@ -64,8 +64,8 @@ def describe(args: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
                 kinds.append((tensor.dtype, bits & -bits, 1, False))
                 values.append((address,))
                 continue
-            for stride in arg[_STRIDES]:
-                bits |= stride * tensor.itemsize
+            strides = arg[1] if len(arg) == 2 else arg[1] | arg[2] | arg[3]
+            bits |= strides * tensor.itemsize
             wide = len(arg) > 4 and max(arg[4:]) >= _NARROW_COUNT
             kinds.append((tensor.dtype, bits & -bits, len(arg), wide))
             values.append((address, *arg[1:]))

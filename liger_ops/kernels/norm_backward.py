@@ -10,7 +10,7 @@ import triton.language as tl
 
 from . import norm_math as math
 from .launch import kernel
-from .rows import load_block, prefetch_row, store_block, tile_rows
+from .rows import load_block, prefetch, row_pointers, store_block, tile_rows
 
 
 @triton.jit
@@ -75,10 +75,10 @@ def held(
         live = rows < n_rows
         if T.prefetch:
             if tile + step < n_rows:
-                prefetch_row(X, tile + step, T)
-                prefetch_row(G, tile + step, T)
+                prefetch(row_pointers(X, tile + step, T.width), T.width)
+                prefetch(row_pointers(G, tile + step, T.width), T.width)
                 if GH is not None:
-                    prefetch_row(GH, tile + step, T)
+                    prefetch(row_pointers(GH, tile + step, T.width), T.width)
         totals = None
         for i in tl.static_range(T.pieces):
             totals = math.add_each(totals, (load_block(X, (rows, live, i * T.piece), T, ACC),))

@@ -218,4 +218,5 @@ def softmax(profile: DeviceProfile, width: int, itemsize: int, twice: bool) -> T
     """
     vector = VECTOR_BYTES // itemsize
     lanes = min(next_power_of_2(ceil_div(width, vector)), 2048 if twice else 1024)
-    return Tiling(profile, width, vector, lanes, _warps(lanes // 2, profile))
+    prefetch = twice and profile.bulk_prefetch and width > 3 * lanes * vector
+    return Tiling(profile, width, vector, lanes, _warps(lanes // 2, profile), prefetch=prefetch)

@@ -4,6 +4,7 @@ Tables are almost never trained. When they are, the reference supplies their gra
 """
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from math import gcd
 from typing import Any
 
@@ -100,28 +101,30 @@ def _rotate(
                 _rotate_heads(K_OUT, K, COS, SIN, tile, k_rows, seq, T, R, K_HEADS, TRANSPOSED, ACC)
 
 
-def _adjacent_columns(tensor: Tensor) -> Tensor:
-    return tensor if tensor.stride(-1) == 1 or tensor.shape[-1] == 1 else tensor.contiguous()
+@lru_cache(maxsize=1024)
+def _strides(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, ...]:
+    """Four, with 0 for a size of 1, which broadcasts it and keeps it out of the alignment."""
+    own = (stride * (size != 1) for size, stride in zip(shape, strides, strict=True))
+    return (0, 0, *own)[-4:]
 
 
-def _strides(tensor: Tensor) -> list[int]:
-    """With 0 for a size of 1, which broadcasts it and keeps it out of the alignment."""
-    return [
-        stride * (size != 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    ]
+def _with_adjacent_columns(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
+    shape, strides = tensor.shape, tensor.stride()
+    if strides[-1] != 1 and shape[-1] != 1:
+        tensor = tensor.contiguous()
+        strides = tensor.stride()
+    return tensor, _strides(shape, strides)
 
 
 def as_heads(tensor: Tensor | None, heads_dim: int) -> Operand | None:
     if tensor is None:
         return None
-    tensor = _adjacent_columns(tensor)
-    strides = _strides(tensor)
+    tensor, strides = _with_adjacent_columns(tensor)
     return tensor, strides[0], strides[3 - heads_dim], strides[heads_dim]
 
 
 def as_table(table: Tensor) -> Operand:
-    table = _adjacent_columns(table)
-    axis, batch, position, _ = [0, 0, *_strides(table)][-4:]
+    table, (axis, batch, position, _) = _with_adjacent_columns(table)
     return table, batch, position, axis
 
 

@@ -120,11 +120,11 @@ def store_block(X: tl.tuple, block: tl.tuple, value: tl.tensor, T: tl.constexpr)
 
 
 @triton.jit
-def prefetch_row(X: tl.tuple, row: tl.tensor, T: tl.constexpr) -> None:
-    """Has one thread ask for a row to be brought into L2 (sm_90 and later)."""
-    # The instruction takes whole, aligned 16-byte vectors; these lie inside the row.
-    address = (row_pointers(X, row, T.width).to(tl.int64) + 15) // 16 * 16
-    size = (T.width * X[0].dtype.element_ty.primitive_bitwidth // 128 - 1) * 16
+def prefetch(first: tl.tensor, COUNT: tl.constexpr) -> None:
+    """Has one thread ask for COUNT elements to be brought into L2 (sm_90 and later)."""
+    # The instruction takes whole, aligned 16-byte vectors; these lie among the elements.
+    address = (first.to(tl.int64) + 15) // 16 * 16
+    size = (COUNT * first.dtype.element_ty.primitive_bitwidth // 128 - 1) * 16
     tl.inline_asm_elementwise(
         "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0; "
         "@first cp.async.bulk.prefetch.L2.global [$1], $2; }",

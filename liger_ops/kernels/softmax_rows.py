@@ -10,9 +10,11 @@ import triton.language as tl
 
 from .functions import exp, tanh
 from .launch import asserting_kernel
-from .rows import row_pointers
+from .rows import prefetch, row_pointers
 
 INFINITY = tl.constexpr(float("inf"))
+# How many steps ahead a row is prefetched.
+AHEAD = tl.constexpr(2)
 
 
 @triton.jit
@@ -44,6 +46,13 @@ def _body_pointer(X: tl.tuple, row: tl.tensor, T: tl.constexpr, PEEL: tl.constex
 def _body_columns(start: tl.tensor, T: tl.constexpr) -> tl.tensor:
     """A vector for each lane, so that sums along it stay within a thread."""
     return start + tl.arange(0, T.rows)[:, None] * T.piece + tl.arange(0, T.piece)[None, :]
+
+
+@triton.jit
+def _fetch_step(source: tl.tensor, start: tl.tensor, body: tl.tensor, T: tl.constexpr) -> None:
+    if T.prefetch:
+        if (start >= 0) & (start + T.rows * T.piece <= body):
+            prefetch(source + start, T.rows * T.piece)
 
 
 @triton.jit
@@ -101,6 +110,7 @@ def _statistics(
     """The greatest score, the log-sum-exp less that, and the weighted sum of `pivot - score`."""
     lanes = _no_scores(T.rows, ACC)
     for start in tl.range(0, tl.where(kept, body, 0), T.rows * T.piece, num_stages=T.stages):
+        _fetch_step(source, start + AHEAD * T.rows * T.piece, body, T)
         at = _body_columns(start, T)
         lanes = _accumulate(
             lanes, source + at, lead + at, at < body, WEIGHT, pivot, logit_scale, softcap
@@ -240,7 +250,9 @@ def cross_entropy_rows(
             steps = tl.cdiv(body, T.rows * T.piece)
             for step in tl.range(steps, num_stages=T.stages):
                 # Backwards, since the end of the row is the likeliest part to be in cache still.
-                at = _body_columns((steps - 1 - step) * (T.rows * T.piece), T)
+                start = (steps - 1 - step) * (T.rows * T.piece)
+                _fetch_step(source, start - AHEAD * T.rows * T.piece, tl.where(kept, body, 0), T)
+                at = _body_columns(start, T)
                 _write_gradient(
                     result, source, at, at < body, state, WEIGHT, each, logit_scale, softcap
                 )
