@@ -14,7 +14,7 @@ from torch import Tensor
 
 from . import guards
 from .plan import Plan
-from .source import Method, assigned_name
+from .source import Method, assigned_name, mentions
 
 _MASKS = {"create_causal_mask": False, "create_sliding_window_causal_mask": True}
 _PLAIN_ARGUMENTS = ("config", "inputs_embeds", "past_key_values", "position_ids", "layer_idx")
@@ -36,11 +36,11 @@ def _is_plain(counted_positions: bool, kwargs: dict[str, Any]) -> bool:
     return counted_positions or kwargs.get("position_ids") is None
 
 
-def mask(create: Any, sliding: bool, counted_positions: bool, /, **kwargs: Any) -> Any:
+def mask(create: Any, sliding: tuple[Any, ...], counted_positions: bool, /, **kwargs: Any) -> Any:
     if not (guards.compiling() and _is_plain(counted_positions, kwargs)):
         return create(**kwargs)
     window = getattr(kwargs["config"], "sliding_window", None)
-    if not sliding or (window is not None and kwargs["inputs_embeds"].shape[1] < window):
+    if create not in sliding or (window is not None and kwargs["inputs_embeds"].shape[1] < window):
         return None
     dense = create(**kwargs)
     dense._liger_window = window
@@ -60,11 +60,12 @@ def attend(
 ) -> Any:
     """A sliding window as a batch of blocks, so that SDPA skips the keys that no query sees."""
     window = getattr(dense, _WINDOW, None) if guards.compiling() else None
-    if window is None or not guards.POLICY["window"]:
+    if window is None:
         return interface(module, q, k, v, dense, **kwargs)
     batch, length = q.shape[0], q.shape[2]
-    block = (window + guards.POLICY["window"] - 1) // guards.POLICY["window"]
-    reach = guards.POLICY["window"] * block
+    # Blocks of half a window: each query then meets 1.5 windows of keys.
+    block = (window + 1) // 2
+    reach = 2 * block
     if (
         interface.__name__ != "sdpa_attention_forward"
         or any(isinstance(v, Tensor) and n != "position_ids" for n, v in kwargs.items())
@@ -99,20 +100,40 @@ def _counts_positions(method: Method) -> bool:
     return True
 
 
+def _mask_functions(method: Method, node: ast.expr) -> list[Any] | None:
+    """transformers' mask functions that the callee can be; None if it can be anything else."""
+    choices = [node]
+    if isinstance(node, ast.Name) and node.id not in method.parameters:
+        values = [s.value for s in method.nodes(ast.Assign) if assigned_name(s) == node.id]
+        if values and len(values) == len(mentions(method.tree, node.id, ast.Store)):
+            choices = [
+                choice
+                for value in values
+                for choice in (
+                    [value.body, value.orelse] if isinstance(value, ast.IfExp) else [value]
+                )
+            ]
+    functions = [method.resolve(choice) for choice in choices]
+    for create in functions:
+        from_transformers = getattr(create, "__module__", None) == "transformers.masking_utils"
+        if not from_transformers or create.__name__ not in _MASKS:
+            return None
+    return functions
+
+
 def _rewrite_masks(plan: Plan, method: Method) -> None:
     calls = []
     for call in method.nodes(ast.Call):
-        create = method.resolve(call.func)
-        from_transformers = getattr(create, "__module__", None) == "transformers.masking_utils"
-        if from_transformers and create.__name__ in _MASKS and not call.args:
-            calls.append((call, _MASKS[create.__name__]))
+        functions = None if call.args else _mask_functions(method, call.func)
+        if functions:
+            calls.append((call, tuple(create for create in functions if _MASKS[create.__name__])))
     if not calls:
         return
     counted = "position_ids is None" if _counts_positions(method) else "False"
     first = ast.parse(f"_liger_counted = {counted}").body[0]
     method.tree.body.insert(0, ast.increment_lineno(first, method.tree.lineno - 1))
     for call, sliding in calls:
-        flags = (ast.Constant(sliding), ast.Name("_liger_counted", ast.Load()))
+        flags = (method.constant(sliding), ast.Name("_liger_counted", ast.Load()))
         method.replace(call, method.call(mask, call.func, *flags, keywords=call.keywords))
     plan.replaced("causal_path", "no dense mask under torch.compile for plain sequences")
 

@@ -1,12 +1,14 @@
 """Finds `activation(gate) * up` in a module's code, wherever gate and up come from."""
 
 import ast
+import inspect
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from .. import functional
 from . import guards, probe
@@ -24,40 +26,54 @@ class Activation(NamedTuple):
     kind: Any
     # The class of the module that was probed, or the function itself.
     probed: Any
+    # The module's plain attributes at the time, such as nn.GELU's `approximate`.
+    settings: tuple[tuple[str, Any], ...]
 
 
 def _recognise(activation: Any) -> Activation | None:
-    function, probed = activation, activation
+    function, probed, settings = activation, activation, {}
     if isinstance(activation, nn.Module):
-        if activation._modules or activation._parameters:
+        holds_state = activation._modules or activation._parameters or activation._buffers
+        if holds_state or getattr(activation, "inplace", False):
             return None
         function, probed = partial(type(activation).forward, activation), type(activation)
+        settings = {
+            name: value
+            for name, value in vars(activation).items()
+            if isinstance(value, (str, int, float)) and name != "training" and name[0] != "_"
+        }
+    elif inspect.ismethod(activation):  # a probe must not disturb the object behind it
+        return None
     with probe.probing():
         inputs = [probe.sample(2, 3, 16, dtype=torch.float64) * size for size in (2, 30, 1e4)]
         for kind, ours in _ACTIVATIONS.items():
             if all(probe.agree(function, ours, x, tolerance=1e-8) for x in inputs):
-                return Activation(kind, probed)
+                return Activation(kind, probed, tuple(settings.items()))
     return None
 
 
 def gated(form: Activation, *, activation: Any, gate: Any, up: Any) -> Any:
     if isinstance(activation, nn.Module):
         same = type(activation) is form.probed and guards.unobserved(activation)
+        for name, value in form.settings:
+            same = same and getattr(activation, name) == value
     else:
         same = activation is form.probed
     if not (same and guards.ordinary(gate, up) and gate.shape == up.shape):
         return activation(gate) * up
-
-    def product(gate: Tensor, up: Tensor) -> Tensor:
-        if guards.compiling() and guards.POLICY["gated"] != "ours":
-            return _ACTIVATIONS[form.kind](gate) * up
+    if not guards.compiling():
         if form.kind == "silu":
             return functional.swiglu(gate, up)
         return functional.geglu(gate, up, form.kind)
 
-    if guards.POLICY["gated"] == "saved":
-        return product(gate, up)
-    return guards.recomputed(product, gate, up)
+    def product(gate: Tensor, up: Tensor) -> Tensor:
+        return _ACTIVATIONS[form.kind](gate) * up
+
+    # Backward recomputes the product rather than keep it. Inductor does that within its backward
+    # kernel, where the op would need a pass of its own.
+    if torch.is_grad_enabled():
+        return checkpoint(product, gate, up, use_reentrant=False)
+    return product(gate, up)
 
 
 def _activation_call(method: Method, factor: ast.expr) -> ast.Call | None:

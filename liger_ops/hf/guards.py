@@ -1,16 +1,13 @@
 """Checks made on every call, since hooks, adapters and sharding can arrive after the patch."""
 
-from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
-from torch.utils.checkpoint import checkpoint
 
 from torch_library_defs.checks import FLOATS
-
-POLICY = {"norms": "stock", "gated": "stock", "rotary": "ours", "qk": "ours", "window": 2}
 
 
 def ordinary(*tensors: Any) -> bool:
@@ -34,25 +31,26 @@ def has_global_or_backward_hooks(module: nn.Module) -> bool:
     )
 
 
+def forward_is_replaced(module: nn.Module) -> bool:
+    """Removing an accelerate hook leaves the class's own forward on the instance, which is fine."""
+    if "forward" not in module.__dict__:
+        return False
+    own = module.__dict__["forward"]
+    return not (isinstance(own, MethodType) and own.__func__ is type(module).forward)
+
+
 def unobserved(module: nn.Module) -> bool:
     """Whether nothing would notice if the module's work were done without calling it."""
     return not (
         module._forward_hooks
         or module._forward_pre_hooks
-        or "forward" in module.__dict__
+        or forward_is_replaced(module)
         or has_global_or_backward_hooks(module)
     )
 
 
 def compiling() -> bool:
     return torch.compiler.is_dynamo_compiling()
-
-
-def recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    """Under compile, has backward compute the result again rather than keep it."""
-    if compiling() and torch.is_grad_enabled():
-        return checkpoint(function, *inputs, use_reentrant=False)
-    return function(*inputs)
 
 
 def autocasting(tensor: Tensor) -> bool:

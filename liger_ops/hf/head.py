@@ -51,9 +51,16 @@ def _only_places_weights(head: nn.Module) -> bool:
             "torch.distributed.fsdp"
         ):
             return False
-    if "forward" not in head.__dict__:
+    if not guards.forward_is_replaced(head):
         return True
     return type(head.__dict__.get("_hf_hook")).__name__ == "AlignDevicesHook"
+
+
+def _can_wait(head: Any) -> bool:
+    if hasattr(type(head), _MARK):
+        return _only_places_weights(head)
+    # A head that came after the patch, as `resize_token_embeddings` makes one.
+    return type(head) is nn.Linear and guards.unobserved(head)
 
 
 def _shifts(loss_function: Any) -> bool | None:
@@ -69,8 +76,7 @@ def project(model: nn.Module, head: Any, x: Any, for_loss: bool) -> Any:
     if (
         for_loss
         and model.training
-        and hasattr(type(head), _MARK)
-        and _only_places_weights(head)
+        and _can_wait(head)
         and guards.ordinary(x)
         and _shifts(model.loss_function) is not None
     ):
@@ -144,8 +150,13 @@ def _token_loss(
             logit_scale=scale if softcap is None else scale * softcap,
         )
 
-    unbuilt = isinstance(logits, Unbuilt)
-    loss = logits.head(logits.x, liger_loss=of_head) if unbuilt else of_logits(logits)
+    if not isinstance(logits, Unbuilt):
+        loss = of_logits(logits)
+    elif hasattr(type(logits.head), _MARK):
+        loss = logits.head(logits.x, liger_loss=of_head)
+    else:
+        head: Any = logits.head
+        loss = of_head(logits.x, head.weight, head.bias)
     if isinstance(num_items_in_batch, Tensor):
         num_items_in_batch = num_items_in_batch.to(loss.device)
     return loss if num_items_in_batch is None else loss / num_items_in_batch

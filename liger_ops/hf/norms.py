@@ -1,4 +1,8 @@
-"""Recognises norm modules by probing them, and fuses a residual sum into the norm that follows."""
+"""Recognises norm modules by probing them, and fuses a residual sum into the norm that follows.
+
+Under torch.compile these are left to Inductor. Inside a step its norms measure as fast, since it
+fuses into them the sums of the gradients from several projections, and they take less host time.
+"""
 
 import ast
 import copy
@@ -70,7 +74,10 @@ def _matches(module: nn.Module, form: NormForm, names: list[str], width: int) ->
         x = (probe.sample(*leading, width) + 0.5) * size
         if not probe.agree(stock, partial(_reference, form, value), x, *parameters):
             return False
-    return True
+    # Large parameters show a clamp on the result.
+    large = [parameter * 1e4 for parameter in parameters]
+    x = probe.sample(2, 3, width)
+    return probe.agree(_as_function(module, names), partial(_reference, form, eps), x, *large)
 
 
 def _with_rounding(
@@ -151,14 +158,9 @@ def _members(stock: Any, form: NormForm) -> dict[str, Any]:
     op: Any = functional.layer_norm if form.centred else functional.rms_norm
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        policy = guards.POLICY["norms"] if guards.compiling() else "ours"
-        if policy == "stock_recomputed":
-            return guards.recomputed(lambda x: stock.forward(self, x), *args)
-        if len(args) == 1 and not kwargs and policy != "stock":
+        if len(args) == 1 and not kwargs and not guards.compiling():
             arguments = _arguments(form, self, args[0])
             if arguments is not None:
-                if policy == "ours_recomputed":
-                    return guards.recomputed(lambda x: op(x, *arguments), args[0])
                 return op(args[0], *arguments)
         return stock.forward(self, *args, **kwargs)
 
@@ -166,11 +168,7 @@ def _members(stock: Any, form: NormForm) -> dict[str, Any]:
 
 
 def add_then_norm(norm: nn.Module, first: Any, second: Any) -> tuple[Any, Any]:
-    if (
-        (not guards.compiling() or guards.POLICY["norms"] == "ours")
-        and guards.ordinary(first, second)
-        and first.shape == second.shape
-    ):
+    if not guards.compiling() and guards.ordinary(first, second) and first.shape == second.shape:
         wider = first if first.element_size() >= second.element_size() else second
         arguments = fusable_arguments(norm, wider)
         if arguments is not None:

@@ -1,6 +1,7 @@
 """Recognises rotary functions by probing them, and fuses the per-head norms that come before."""
 
 import ast
+import inspect
 import itertools
 from collections.abc import Callable
 from functools import cache, partial
@@ -31,6 +32,12 @@ class RotaryForm(NamedTuple):
     partial: bool = False
     # Whether the results keep q's and k's dtype when the tables are wider.
     casts_back: bool = False
+    # Whether a function for [B, S, H, D] takes [S, H, D] too, as broadcasting lets most do.
+    any_rank: bool = False
+
+
+def _heads_dim(form: RotaryForm, q: Tensor) -> int:
+    return 0 if form.any_rank and q.dim() == 3 else form.heads_dim
 
 
 def _per_channel(form: RotaryForm, table: Tensor) -> Tensor:
@@ -49,7 +56,7 @@ def _rotate(
     if form.tables == "complex":
         return llama4_rope(q, k, *tables)
     cos, sin = _per_channel(form, tables[0]), _per_channel(form, tables[1])
-    if form.heads_dim == 0:
+    if _heads_dim(form, q) == 0:
         q, k = rope(q[None], k[None], cos, sin, 2, form.interleaved)
         return q[0], k[0]
     return rope(q, k, cos, sin, form.heads_dim, form.interleaved)
@@ -66,8 +73,20 @@ def _samples(form: RotaryForm, turning: int, head_size: int) -> list[Tensor]:
     return [q, k, probe.sample(*tokens, width), probe.sample(*tokens, width)]
 
 
+def _callees(function: Any) -> tuple[Any, ...]:
+    """The global functions that it names, such as `rotate_half`, which others may rebind."""
+    function = inspect.unwrap(function)
+    if not inspect.isfunction(function):
+        return ()
+    return tuple(
+        filter(inspect.isfunction, map(function.__globals__.get, function.__code__.co_names))
+    )
+
+
 @cache
-def _recognise(function: Any, tables: int, keywords: tuple[Any, ...]) -> RotaryForm | None:
+def _recognise(
+    function: Any, callees: tuple[Any, ...], tables: int, keywords: tuple[Any, ...]
+) -> RotaryForm | None:
     stock = partial(function, **dict(keywords))
     layouts = itertools.product((1, 2, 0), (False, True), ("channel", "pair", "first half"))
     with probe.probing():
@@ -77,7 +96,12 @@ def _recognise(function: Any, tables: int, keywords: tuple[Any, ...]) -> RotaryF
             if all(probe.agree(stock, ours, *_samples(form, size, size)) for size in (12, 128)):
                 q, k, *rest = _samples(form, 12, 12)
                 narrow = probe.attempt(stock, q.bfloat16(), k.bfloat16(), *rest) or (q,)
+                unbatched = _samples(form._replace(heads_dim=0), 12, 12)
+                as_vision = partial(
+                    _rotate, form._replace(heads_dim=0), definitions.rope_reference, None
+                )
                 return form._replace(
+                    any_rank=form.heads_dim == 2 and probe.agree(stock, as_vision, *unbatched),
                     partial=probe.agree(stock, ours, *_samples(form, 8, 20)),
                     casts_back=narrow[0].dtype == torch.bfloat16,
                 )
@@ -86,13 +110,15 @@ def _recognise(function: Any, tables: int, keywords: tuple[Any, ...]) -> RotaryF
 
 def _fits(form: RotaryForm, function: Any, q: Any, k: Any, tables: tuple[Any, ...]) -> bool:
     """Whether this call is one that the probe speaks for."""
-    table, rank = tables[0], 3 if form.heads_dim == 0 else 4
+    table = tables[0]
     if function is not form.function or not guards.ordinary(q, k) or type(table) is not Tensor:
         return False
+    heads_dim = _heads_dim(form, q)
+    rank = 3 if heads_dim == 0 else 4
     if q.dim() != rank or k.dim() != rank or table.dim() != rank - 1:
         return False
     turning = table.shape[-1] * (2 if form.tables in ("pair", "complex") else 1)
-    seq_dim = (0, 2, 1)[form.heads_dim]
+    seq_dim = (0, 2, 1)[heads_dim]
     if turning != q.shape[-1] and not (form.partial and turning < q.shape[-1]):
         return False
     if k.shape[-1] != q.shape[-1] or not table.shape[-2] == q.shape[seq_dim] == k.shape[seq_dim]:
@@ -102,9 +128,7 @@ def _fits(form: RotaryForm, function: Any, q: Any, k: Any, tables: tuple[Any, ..
 
 
 def rotate(form: RotaryForm, function: Any, q: Any, k: Any, *tables: Any) -> Any:
-    if _fits(form, function, q, k, tables) and not (
-        guards.compiling() and guards.POLICY["rotary"] == "stock"
-    ):
+    if _fits(form, function, q, k, tables):
         return _rotate(form, functional.rope, functional.llama4_rope, q, k, *tables)
     return function(q, k, *tables, **dict(form.keywords))
 
@@ -130,8 +154,8 @@ def norm_then_rotate(
         q_arguments is not None
         and k_arguments is not None
         and q_arguments[1:] == k_arguments[1:]
+        and q.dim() == 4
         and _fits(form, function, heads[0], heads[1], (cos, sin))
-        and not (guards.compiling() and guards.POLICY["qk"] == "stock")
     ):
         cos, sin = _per_channel(form, cos), _per_channel(form, sin)
         weights, (eps, offset, mode) = (q_arguments[0], k_arguments[0]), q_arguments[1:]
@@ -196,7 +220,8 @@ def _rewrite(plan: Plan, method: Method, call: ast.Call) -> bool:
     keywords = [(k.arg, k.value.value) for k in call.keywords if isinstance(k.value, ast.Constant)]
     if len(call.args) not in (3, 4) or len(keywords) != len(call.keywords):
         return False
-    form = _recognise(method.resolve(call.func), len(call.args) - 2, tuple(keywords))
+    function = method.resolve(call.func)
+    form = _recognise(function, _callees(function), len(call.args) - 2, tuple(keywords))
     if form is None:
         return False
     if plan.options["norms"] and _fuse_norms(method, call, form):
