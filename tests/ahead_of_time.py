@@ -26,9 +26,10 @@ TARGETS = {
         device.DeviceProfile(cores=132, staging_bytes=227 * 1024, bulk_prefetch=True),
     ),
 }
-# Every op, then the loss head's other path and the norms' plans for wide rows.
+# Every op, then the loss head's other paths and the norms' plans for wide rows.
 CASES = [(op, {}) for op in OPS] + [
     (OP["fused_linear_cross_entropy"], {"weighted": False}),
+    (OP["fused_linear_cross_entropy"], {"weighted": False, "biased": False, "width": 50257}),
     (OP["rms_norm"], {"width": 16384}),
     (OP["rms_norm"], {"width": 65544}),
 ]

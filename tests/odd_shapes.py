@@ -21,6 +21,8 @@ import liger_ops
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 EXTRAS = {"label_smoothing": 0.1, "softcap": 3.0, "lse_square_scale": 0.01}
+# The scale spreads the logits enough for the one-pass kernel's rare branches.
+ONE_PASS = {"weighted": False, "biased": False, "logit_scale": 40.0}
 
 # Op, dtype, layout, batch, sequence length, options.
 CASES = [
@@ -84,6 +86,7 @@ CASES = [
     ("cross_entropy", BF16, "contiguous", 1, 5, {"width": 50257, "weighted": False}),
     ("cross_entropy", F16, "unaligned", 1, 5, dict(EXTRAS, width=20000)),
     ("fused_linear_cross_entropy", BF16, "contiguous", 1, 7, {"width": 50257, "weighted": False}),
+    ("fused_linear_cross_entropy", F32, "contiguous", 1, 7, dict(ONE_PASS, width=50257)),
     (
         "fused_linear_cross_entropy",
         F16,

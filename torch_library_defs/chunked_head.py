@@ -23,8 +23,13 @@ MAX_ROUNDINGS = 8
 # GEMMs run best on whole tiles, and on rows that start on a cache line.
 _TOKEN_TILE = 256
 _CLASS_TILE = 64
+# From this ratio on, scaling x and dx costs clearly less than another pass over the logits.
+_CLASSES_PER_CHANNEL = 48
 
 _Rows = TypeVar("_Rows", RowStats, RowGrads)
+# Given the tokens, their logits and the first class, turns the logits into their gradient, or into
+# that but for a scale on each row, which it then returns.
+_ToGradient = Callable[[slice, Tensor, int], Tensor | None]
 
 
 class HeadGrads(NamedTuple):
@@ -96,11 +101,17 @@ class ChunkedHead:
     ) -> None:
         """Both from one build of the logits, for a total whose scales are known beforehand."""
 
-        def to_gradient(tokens: slice, logits: Tensor, first_class: int) -> None:
+        may_scale_rows = (
+            grads.x is not None
+            and grads.bias is None
+            and self.options.classes >= _CLASSES_PER_CHANNEL * self.x.shape[1]
+        )
+
+        def to_gradient(tokens: slice, logits: Tensor, first_class: int) -> Tensor | None:
             self._predict(predicted, tokens, logits)
             block, target = _flat(stats, tokens), self.target[tokens]
-            self.math.forward_backward_(
-                block, logits, target, self.options, scales, lse_square_scale
+            return self.math.forward_backward_(
+                block, logits, target, self.options, scales, lse_square_scale, may_scale_rows
             )
 
         if not self._needs_slabs(grads):
@@ -124,7 +135,7 @@ class ChunkedHead:
             total += class_weight_gradient(logits, self.target[tokens], block, self.options)
         result.copy_(total)
 
-    def _from_rows(self, rows: RowGrads) -> Callable[[slice, Tensor, int], None]:
+    def _from_rows(self, rows: RowGrads) -> _ToGradient:
         rows = _flat(rows)
 
         def to_gradient(tokens: slice, logits: Tensor, first_class: int) -> None:
@@ -183,9 +194,7 @@ class ChunkedHead:
             classes = slice(start, min(start + step, self.options.classes))
             self._sweep(HeadGrads(weight=grads.weight[classes]), classes, to_gradient)
 
-    def _sweep(
-        self, grads: HeadGrads, classes: slice, to_gradient: Callable[[slice, Tensor, int], None]
-    ) -> None:
+    def _sweep(self, grads: HeadGrads, classes: slice, to_gradient: _ToGradient) -> None:
         grad_x = None if grads.x is None else grads.x.view(self.x.shape)
         weight_sum, budget = grads.weight, self.budget
         if weight_sum is not None and self._rounds_too_often(weight_sum.shape[0]):
@@ -195,11 +204,16 @@ class ChunkedHead:
             weight_sum.zero_()
         bias_sum = None if grads.bias is None else torch.zeros_like(grads.bias, dtype=self.wide)
         for tokens, logits in self._blocks(classes, budget, self.math):
-            to_gradient(tokens, logits, classes.start)
+            row_scales, x = to_gradient(tokens, logits, classes.start), self.x[tokens]
+            if weight_sum is not None:
+                if row_scales is not None and grad_x is not None:
+                    # dx is not yet written, so its rows hold the scaled x meanwhile.
+                    x = torch.mul(x, row_scales[:, None], out=grad_x[tokens])
+                _add_product(weight_sum, logits.t(), x, first=tokens.start == 0)
             if grad_x is not None:
                 torch.mm(logits, self.weight, out=grad_x[tokens])
-            if weight_sum is not None:
-                _add_product(weight_sum, logits.t(), self.x[tokens], first=tokens.start == 0)
+                if row_scales is not None:
+                    grad_x[tokens].mul_(row_scales[:, None])
             if bias_sum is not None:
                 bias_sum += logits.sum(0, dtype=self.wide)
         for result, total in ((grads.weight, weight_sum), (grads.bias, bias_sum)):

@@ -150,7 +150,10 @@ class RowMath:
         options: LossOptions,
         scales: tuple[Tensor, Tensor],
         lse_square_scale: float,
-    ) -> None:
+        may_scale_rows: bool,
+    ) -> Tensor | None:
+        """If allowed, it may return scales that the block's rows are yet to be multiplied by."""
         self.forward(stats, logits, target, options)
         rows = RowGrads.of_total(stats, scales, lse_square_scale)
         self.backward_(logits, target, rows, options, 0)
+        return None

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from torch_library_defs.gradients import Gradients
 from torch_library_defs.softmax_rows import LossOptions, RowGrads, RowMath, RowStats
 
 from ..backend import kernel_for
-from . import planning
+from . import planning, unnormalized_rows
 from .device import profile_of
 from .elementwise import launch_elementwise
 from .launch import dense, kernel
@@ -72,6 +73,18 @@ def _launch_backward(
     _launch(stats, logits, target, options, result, upstream, first_class)
 
 
+def _launch_unnormalized(
+    stats: RowStats, block: Tensor, target: Tensor, options: LossOptions, loss_scale: Tensor
+) -> Tensor:
+    (rows, width), row_scales = block.shape, torch.empty_like(stats.lse)
+    T = planning.softmax(profile_of(block.device), width, block.itemsize, True)
+    labels = (target.contiguous(), dense(options.class_weight), rows, options.ignore_index)
+    operands = (*stats, row_scales, loss_scale, (block, block.stride(0)))
+    args = (*operands, *labels, float(options.logit_scale))
+    unnormalized_rows.cross_entropy_rows(block.device, rows, args, T)
+    return row_scales
+
+
 @kernel_for(defs.cross_entropy.cross_entropy_rows)
 def forward(stats: RowStats, logits: Tensor, target: Tensor, *options: Any) -> None:
     _launch(stats, logits, target, LossOptions(logits.shape[-1], *options))
@@ -110,9 +123,14 @@ class TritonRowMath(RowMath):
         options: LossOptions,
         scales: tuple[Tensor, Tensor],
         lse_square_scale: float,
-    ) -> None:
+        may_scale_rows: bool,
+    ) -> Tensor | None:
+        plain = not (lse_square_scale or options.label_smoothing) and options.softcap is None
+        if may_scale_rows and plain and options.logit_scale > 0 and logits.dtype is not torch.half:
+            return _launch_unnormalized(stats, logits, target, options, scales[0])
         upstream = (scales[0], scales[1] if lse_square_scale else None, lse_square_scale)
         _launch(stats, logits, target, options, logits, upstream)
+        return None
 
 
 for _op, _chunked in (

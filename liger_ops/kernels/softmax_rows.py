@@ -13,8 +13,6 @@ from .launch import asserting_kernel
 from .rows import prefetch, row_pointers
 
 INFINITY = tl.constexpr(float("inf"))
-# How many steps ahead a row is prefetched.
-AHEAD = tl.constexpr(2)
 
 
 @triton.jit
@@ -43,16 +41,40 @@ def _body_pointer(X: tl.tuple, row: tl.tensor, T: tl.constexpr, PEEL: tl.constex
 
 
 @triton.jit
-def _body_columns(start: tl.tensor, T: tl.constexpr) -> tl.tensor:
+def body_columns(start: tl.tensor, T: tl.constexpr) -> tl.tensor:
     """A vector for each lane, so that sums along it stay within a thread."""
     return start + tl.arange(0, T.rows)[:, None] * T.piece + tl.arange(0, T.piece)[None, :]
 
 
 @triton.jit
-def _fetch_step(source: tl.tensor, start: tl.tensor, body: tl.tensor, T: tl.constexpr) -> None:
+def fetch_ahead(
+    source: tl.tensor, start: tl.tensor, DIRECTION: tl.constexpr, body: tl.tensor, T: tl.constexpr
+) -> None:
+    """Prefetches the step after next."""
     if T.prefetch:
-        if (start >= 0) & (start + T.rows * T.piece <= body):
-            prefetch(source + start, T.rows * T.piece)
+        ahead = start + 2 * DIRECTION * T.rows * T.piece
+        if (ahead >= 0) & (ahead + T.rows * T.piece <= body):
+            prefetch(source + ahead, T.rows * T.piece)
+
+
+@triton.jit
+def load_target(
+    pointer: tl.tensor,
+    WEIGHT: tl.tensor,
+    classes: tl.tensor,
+    ignore_index: tl.tensor,
+    ACC: tl.constexpr,
+) -> tl.tuple:
+    """The target, whether its row counts, and its class's weight."""
+    target = tl.load(pointer)
+    kept = target != ignore_index
+    inside = (target >= 0) & (target < classes)
+    tl.device_assert(inside | ~kept, "cross_entropy: a target is out of range")
+    kept &= inside
+    if WEIGHT is None:
+        return target, kept, tl.full((), 1.0, ACC)
+    else:
+        return target, kept, tl.load(WEIGHT + target, kept, other=0.0).to(ACC)
 
 
 @triton.jit
@@ -110,8 +132,8 @@ def _statistics(
     """The greatest score, the log-sum-exp less that, and the weighted sum of `pivot - score`."""
     lanes = _no_scores(T.rows, ACC)
     for start in tl.range(0, tl.where(kept, body, 0), T.rows * T.piece, num_stages=T.stages):
-        _fetch_step(source, start + AHEAD * T.rows * T.piece, body, T)
-        at = _body_columns(start, T)
+        fetch_ahead(source, start, 1, body, T)
+        at = body_columns(start, T)
         lanes = _accumulate(
             lanes, source + at, lead + at, at < body, WEIGHT, pivot, logit_scale, softcap
         )
@@ -182,20 +204,13 @@ def cross_entropy_rows(
     ACC: tl.constexpr = LSE.dtype.element_ty
     for index in range(tl.program_id(0), n_rows, tl.num_programs(0)):
         row = tl.cast(index, tl.int64)
-        target = tl.load(TARGET + row)
-        kept = target != ignore_index
-        inside = (target >= 0) & (target < classes)
-        tl.device_assert(inside | ~kept, "cross_entropy: a target is out of range")
-        kept &= inside
+        target, kept, on_target = load_target(TARGET + row, WEIGHT, classes, ignore_index, ACC)
         lead = (-(row * T.width) & (T.piece - 1)).to(tl.int32) if PEEL else 0
         body = (T.width - lead) // T.piece * T.piece
         source = _body_pointer(LOGITS, row, T, PEEL)
         target_at = (target - first_class - lead).to(tl.int32)
 
         # The loss is on_target * (lse - target's score) + on_each * sum(weight * (lse - score)).
-        on_target = tl.full((), 1.0, ACC)
-        if WEIGHT is not None:
-            on_target = tl.load(WEIGHT + target, kept, other=0.0).to(ACC)
         on_all = tl.full((), 0.0, ACC)
         if smoothing is not None:
             on_target *= 1.0 - tl.full((), smoothing, ACC)
@@ -251,8 +266,8 @@ def cross_entropy_rows(
             for step in tl.range(steps, num_stages=T.stages):
                 # Backwards, since the end of the row is the likeliest part to be in cache still.
                 start = (steps - 1 - step) * (T.rows * T.piece)
-                _fetch_step(source, start - AHEAD * T.rows * T.piece, tl.where(kept, body, 0), T)
-                at = _body_columns(start, T)
+                fetch_ahead(source, start, -1, tl.where(kept, body, 0), T)
+                at = body_columns(start, T)
                 _write_gradient(
                     result, source, at, at < body, state, WEIGHT, each, logit_scale, softcap
                 )
