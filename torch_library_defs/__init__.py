@@ -4,6 +4,7 @@ Importing this package registers the ops. It needs only torch; `liger_ops` adds 
 """
 
 from . import (
+    batching,
     compile_cache,
     cross_entropy,
     embedding,
@@ -30,4 +31,5 @@ __all__ = [
     "tvd",
 ]
 
-compile_cache.tag_with_definitions()
+batching.register_rules()
+compile_cache.track(__name__)

@@ -117,6 +117,13 @@ def _autograd_vjp(
         )
 
 
+def _stand_in(grad: Tensor) -> Tensor:
+    """For an input that was not saved: any tensor of its shape and dtype serves."""
+    if torch._C._functorch.is_legacy_batchedtensor(grad):  # which cannot be differentiated
+        return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
+    return grad
+
+
 def define_backward(
     forward: Op,
     *,
@@ -167,7 +174,7 @@ def define_backward(
         save_arguments(ctx, inputs[ctx.stand_ins :])
 
     def formula(ctx: Any, *given: Tensor) -> Gradients:
-        args = (*given[: ctx.stand_ins], *saved_arguments(ctx))
+        args = (*map(_stand_in, given[: ctx.stand_ins]), *saved_arguments(ctx))
         found = call_backward(backward, *given, needs_of(ctx, positions), *args)
         return in_positions(ctx, positions, found)
 

@@ -262,7 +262,9 @@ def loss_lse_and_predictions(
         if tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
     )
     # fp16 gradients would underflow before the loss scale, which comes with backward, is known.
-    if reduction == "none" or not 0 < needs <= 0b111 or x.dtype is torch.float16:
+    # Under vmap, requires_grad does not tell.
+    too_early = x.dtype is torch.float16 or torch._C._are_functorch_transforms_active()
+    if reduction == "none" or not 0 < needs <= 0b111 or too_early:
         losses, lse, _, predicted = linear_cross_entropy_rows(*args)
         reduced = loss.reduce_rows(
             losses, lse, target, ce_weight, ignore_index, reduction, lse_square_scale

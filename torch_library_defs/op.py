@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from . import eager_dispatch
+from . import compile_cache, eager_dispatch
 from .checks import ArgumentError
 
 NAMESPACE = "liger"
 LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
+OPS: list["Op"] = []
 
 # The key that the dispatcher visits first, and only, while a torch.func transform is active.
 _TRANSFORM_KEY = "FuncTorchDynamicLayerFrontMode"
@@ -92,10 +93,13 @@ class Op(Signature):
             mutates_args=(),
             schema=schema.removeprefix(self.name),
         )
-        self.definition.register_fake(lambda *args: allocate(*self.checked(args)))
+        self.definition.register_fake(lambda *args: self._fake(*args))
         self.overload = getattr(getattr(torch.ops, NAMESPACE), self.name).default
-        # A custom op has no forward-mode formula, and torch.func.jvp would take that for zero.
-        LIBRARY.impl(self.name, _untraced(self.decomposed), _TRANSFORM_KEY)
+        self._to_vmap_rule = torch.library.get_kernel(self.overload, _TRANSFORM_KEY)
+        LIBRARY.impl(self.name, _untraced(self._transformed), _TRANSFORM_KEY, with_keyset=True)
+        # The older vmap, behind is_grads_batched and vectorised Jacobians.
+        LIBRARY.impl(self.name, _untraced(self.decomposed), "Batched")
+        OPS.append(self)
         self.apply: Callable[..., Any] | None = None
         eager_dispatch.install(LIBRARY, self)
 
@@ -118,6 +122,18 @@ class Op(Signature):
     def register_kernel(self, device_type: str, kernel: Callable[..., None]) -> None:
         """Has `kernel(results, *arguments)` fill the results for tensors of one device type."""
         self.definition.register_kernel(device_type, self._body(kernel))
+
+    def _fake(self, *args: Any) -> Any:
+        compile_cache.apply_tags()
+        return self.allocate(*self.checked(args))
+
+    def _transformed(self, keys: Any, *args: Any) -> Any:
+        functorch = torch._C._functorch
+        layers = functorch.get_interpreter_stack() or ()
+        if all(layer.key() == functorch.TransformType.Vmap for layer in layers):
+            return self._to_vmap_rule.call_boxed(keys, *args)
+        # A custom op has no forward-mode formula, and torch.func.jvp would take that for zero.
+        return self.decomposed(*args)
 
     def _body(self, kernel: Callable[..., None]) -> Callable[..., Any]:
         def body(*args: Any) -> Any:

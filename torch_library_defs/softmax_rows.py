@@ -52,7 +52,7 @@ class RowGrads(NamedTuple):
 def pick(values: Tensor, target: Tensor) -> Tensor:
     """`values[target]`, where a negative index is an error too."""
     if not values.requires_grad:
-        return values.index_select(0, target.reshape(-1)).view(target.shape)
+        return values.index_select(0, target.flatten()).view(target.shape)
     # index_select's gradient is summed in no fixed order. This one is serial, hence the float64.
     return F.embedding(target, values.double()[:, None]).squeeze(-1).to(values.dtype)
 
