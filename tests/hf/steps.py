@@ -1,0 +1,128 @@
+"""One training step, eager or compiled, and comparing it with the stock model's."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+from checks import Recorder
+
+import liger_ops
+
+HEAD = "fused_linear_cross_entropy"
+# The two losses are composites, which reach the dispatcher as these.
+PUBLIC_NAMES = {
+    "cross_entropy_rows": "cross_entropy",
+    "linear_cross_entropy_rows": HEAD,
+    "linear_cross_entropy_total": HEAD,
+}
+
+cpu_only = pytest.mark.skipif(
+    torch.cuda.is_available(), reason="does not depend on the device, so it runs without a GPU"
+)
+
+
+class Step(NamedTuple):
+    output: Any
+    values: dict
+    """The loss and every gradient, by name."""
+    ops: set
+
+
+def public_ops(names):
+    names = (PUBLIC_NAMES.get(name, name) for name in names)
+    return {name for name in names if name in liger_ops.__all__}
+
+
+@contextlib.contextmanager
+def seen_ops():
+    """Gives a set that, after the block, holds the names of the public ops that ran in it."""
+    ops = set()
+    with Recorder() as recorder:
+        yield ops
+    ops |= public_ops(call[0].overloadpacket.__name__ for call in recorder.calls)
+
+
+class Compiled:
+    """A model under torch.compile(fullgraph=True), and what was in the graph that ran last."""
+
+    def __init__(self, model, backend="aot_eager", dynamic=None):
+        self.model, self.graphs, self.ops, self.attention = model, 0, set(), []
+
+        def look_then_compile(graph, inputs):
+            self.graphs += 1
+            contents = self._look_at(graph)
+            function = torch._dynamo.lookup_backend(backend)(graph, inputs)
+
+            def run(*args):
+                self.ops, self.attention = contents
+                return function(*args)
+
+            return run
+
+        self.call = torch.compile(model, backend=look_then_compile, fullgraph=True, dynamic=dynamic)
+
+    @staticmethod
+    def _look_at(graph):
+        """The graph's ops, and the shape of the mask, or None, of each SDPA call."""
+        nodes = [
+            node for part in graph.modules() if hasattr(part, "graph") for node in part.graph.nodes
+        ]
+        names = (str(node.target).split(".") for node in nodes)
+        masks = [
+            n.kwargs.get("attn_mask") for n in nodes if n.target is F.scaled_dot_product_attention
+        ]
+        ops = public_ops(name[1] for name in names if name[0] == "liger")
+        return ops, [mask and mask.meta["example_value"].shape for mask in masks]
+
+
+def step(model, inputs, autocast=None):
+    """Forward and backward of a model, or of a `Compiled` one."""
+    compiled = isinstance(model, Compiled)
+    module, call = (model.model, model.call) if compiled else (model, model)
+    module.zero_grad()
+    casting = torch.autocast(inputs["input_ids"].device.type, autocast, autocast is not None)
+    with contextlib.nullcontext() if compiled else seen_ops() as ops, casting:
+        output = call(**inputs)
+    loss = output[0] if isinstance(output, tuple) else output["loss"]
+    loss.backward()
+    gradients = {name: p.grad for name, p in module.named_parameters() if p.grad is not None}
+    assert gradients
+    return Step(output, {"loss": loss.detach(), **gradients}, model.ops if compiled else ops)
+
+
+def assert_same(actual, expected):
+    """Two fp32 steps agree, in each tensor to 2e-4 of its largest entry."""
+    assert actual.values.keys() == expected.values.keys()
+    torch.testing.assert_close(actual.values["loss"], expected.values["loss"], rtol=1e-5, atol=0)
+    # Some gradients, such as that of a key's bias, are zero but for rounding.
+    floor = 1e-6 * max(x.abs().max().item() for n, x in expected.values.items() if n != "loss")
+    for name, value in expected.values.items():
+        atol = 2e-4 * value.abs().max().item() + floor
+        torch.testing.assert_close(
+            actual.values[name], value, rtol=0, atol=atol, msg=lambda text, n=name: f"{n}: {text}"
+        )
+
+
+def assert_as_accurate(actual, stock, truth):
+    """A 16-bit step is at most twice as far from the fp32 step as the stock 16-bit step is."""
+    assert actual.values.keys() == stock.values.keys()
+    for name, exact in truth.values.items():
+        assert actual.values[name].dtype == stock.values[name].dtype, name
+        ours, theirs = ((s.values[name].float() - exact).norm().item() for s in (actual, stock))
+        # One number's error can be small by chance, so the loss gets half a unit of bf16 too.
+        slack = 2**-8 * exact.norm().item() + 1e-6
+        assert ours <= 2 * theirs + slack, f"{name}: error {ours:.3g}, stock {theirs:.3g}"
+
+
+def compare(patched, stock, inputs):
+    """Asserts that the two take the same step, and returns the patched one's."""
+    actual, expected = step(patched, inputs), step(stock, inputs)
+    assert not expected.ops
+    assert_same(actual, expected)
+    return actual
+
+
+def kinds(entries):
+    return {entry.kind for entry in entries}

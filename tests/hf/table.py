@@ -1,0 +1,75 @@
+"""The checks of each family, and the table in docs/models.md that records them.
+
+To run the checks and rewrite the table: `PYTHONPATH=tests python -m hf.table`
+"""
+
+import re
+from pathlib import Path
+
+import torch
+
+import liger_ops
+
+from .families import FAMILIES, WINDOW, batch, build, pair
+from .steps import HEAD, Compiled, compare, kinds
+
+PAGE = Path(__file__).parents[2] / "docs" / "models.md"
+HEADER = [
+    "| Family | Ops seen to run in eager mode | Left | `fullgraph=True` | SDPA without a mask |",
+    "|---|---|---|---|---|",
+]
+TABLE = re.compile(r"^\| Family \|.*\n(?:\|.*\n)*", re.MULTILINE)
+
+
+def _listed(names):
+    return ", ".join(f"`{name}`" for name in sorted(names)) or "nothing"
+
+
+def eager_cells(family, device):
+    stock, patched = build(family.name, device), build(family.name, device)
+    report = liger_ops.patch(patched)
+    actual = compare(patched, stock, batch("image" if family.vision else "plain", device))
+    assert actual.ops == family.ops
+    assert kinds(report.left) == family.left, report
+    assert (actual.output.logits is None) == (HEAD in family.ops)
+    return [_listed(actual.ops), _listed(kinds(report.left))]
+
+
+def compiled_cells(family, device):
+    # The layers of most families are alike, and tracing them is what takes the time.
+    differ = {"layer_types", "no_rope_layer_interval"} & family.config.keys()
+    stock, patched = pair(
+        family.name, device, num_hidden_layers=2 if differ else 1, **family.to_compile
+    )
+    if family.config.get("output_router_logits"):
+        patched(**batch("plain", device))  # transformers cannot add its hooks for them in a graph
+    compiled = Compiled(patched)
+    actual = compare(compiled, stock, batch("plain", device, WINDOW - 1))
+    assert (HEAD in actual.ops) == (HEAD in family.ops)
+    unmasked = "causal_path" in kinds(liger_ops.patch(patched).replaced)
+    unmasked = unmasked and None in compiled.attention
+    assert unmasked == family.causal_path
+    needs = [f'with `{name}="{value}"`' for name, value in family.to_compile.items()]
+    needs += ["on text"] if family.vision else []
+    return [", ".join(["yes", *needs]), "yes" if unmasked else "no"]
+
+
+def documented():
+    """The cells of the table on the page, by family."""
+    rows = TABLE.search(PAGE.read_text(encoding="utf-8"))[0].splitlines()[len(HEADER) :]
+    return {name: cells for name, *cells in (row[2:-2].split(" | ") for row in rows)}
+
+
+def main():
+    rows = list(HEADER)
+    for family in FAMILIES:
+        torch.compiler.reset()
+        cells = [family.name, *eager_cells(family, "cpu"), *compiled_cells(family, "cpu")]
+        rows.append(f"| {' | '.join(cells)} |")
+        print(rows[-1], flush=True)
+    text = TABLE.sub("\n".join(rows) + "\n", PAGE.read_text(encoding="utf-8"))
+    PAGE.write_text(text, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

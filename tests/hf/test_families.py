@@ -1,0 +1,141 @@
+"""Every family takes the stock model's training step, and docs/models.md says what ran."""
+
+import pytest
+import torch
+
+import liger_ops
+
+from . import table
+from .families import FAMILIES, FAMILY, batch, build, pair
+from .steps import HEAD, assert_as_accurate, compare, cpu_only, seen_ops, step
+
+each_family = pytest.mark.parametrize("name", FAMILY)
+DECODERS = [name for name in FAMILY if name != "bert"]
+
+
+@each_family
+def test_eager_step_is_as_documented(name, device):
+    assert table.eager_cells(FAMILY[name], device) == table.documented()[name][:2]
+
+
+@cpu_only
+@each_family
+def test_compiled_step_is_as_documented(name, device):
+    assert table.compiled_cells(FAMILY[name], device) == table.documented()[name][2:]
+
+
+def test_the_table_lists_exactly_these_families():
+    assert list(table.documented()) == [family.name for family in FAMILIES]
+
+
+@cpu_only
+@each_family
+@pytest.mark.parametrize("kind", ["padded", "packed"])
+def test_padded_and_packed_batches(name, kind):
+    stock, patched = pair(name)
+    assert compare(patched, stock, batch(kind)).ops
+
+
+@pytest.mark.parametrize("name, kind", [("llama", "padded"), ("gemma3", "packed")])
+def test_the_kernels_take_the_stock_step(name, kind, kernels, device):
+    stock, patched = pair(name, device, num_hidden_layers=2 if name == "gemma3" else 1)
+    assert compare(patched, stock, batch(kind, device)).ops == FAMILY[name].ops
+
+
+def _sixteen_bit(name, device, autocast):
+    # A near tie between experts would make any two roundings differ widely, so all are chosen.
+    routed = {"num_experts_per_tok": 4}
+    stock, patched = pair(name, device, **routed)
+    inputs = batch("image" if FAMILY[name].vision else "padded", device)
+    truth = step(build(name, device, **routed), inputs)
+    if autocast:
+        actual, expected = (step(model, inputs, torch.bfloat16) for model in (patched, stock))
+    else:
+        actual, expected = (step(model.bfloat16(), inputs) for model in (patched, stock))
+    assert_as_accurate(actual, expected, truth)
+    return actual.ops
+
+
+ON_EVERY_DEVICE = ("llama", "qwen3", "gemma2")
+in_16_bits = pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[] if n in ON_EVERY_DEVICE else [cpu_only]) for n in FAMILY]
+)
+
+
+@in_16_bits
+def test_bf16_weights(name, device):
+    assert _sixteen_bit(name, device, autocast=False) == FAMILY[name].ops
+
+
+@in_16_bits
+def test_autocast(name, device):
+    # A vision tower's stream is 16-bit, and autocast decides what dtype its layer norms return.
+    stock_parts = {"layer_norm"} if FAMILY[name].vision else set()
+    assert _sixteen_bit(name, device, autocast=True) == FAMILY[name].ops - stock_parts
+
+
+@cpu_only
+@each_family
+@pytest.mark.parametrize("reentrant", [False, True], ids=["non-reentrant", "reentrant"])
+def test_gradient_checkpointing(name, reentrant):
+    stock, patched = pair(name)
+    for model in (stock, patched):
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    actual = compare(patched, stock, batch("image" if FAMILY[name].vision else "plain"))
+    assert actual.ops == FAMILY[name].ops
+
+
+@pytest.mark.parametrize("name", [family.name for family in FAMILIES if family.vision])
+def test_the_vision_tower_itself_runs_rope(name, device):
+    inputs = batch("image", device)
+    with seen_ops() as ops:
+        pair(name, device)[1].model.visual(inputs["pixel_values"], inputs["image_grid_thw"])
+    assert "rope" in ops
+
+
+@cpu_only
+@each_family
+def test_evaluation_returns_the_logits(name):
+    stock, patched = pair(name)
+    with torch.no_grad(), seen_ops() as ops:
+        actual, expected = (model.eval()(**batch()) for model in (patched, stock))
+    torch.testing.assert_close(actual.logits, expected.logits, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(actual.loss, expected.loss)
+    assert ops and HEAD not in ops
+
+
+@cpu_only
+@pytest.mark.parametrize("name", DECODERS)
+def test_generation_with_a_cache(name):
+    # The stock auxiliary loss fails on a step with a cache.
+    stock, patched = pair(name, output_router_logits=False)
+    ids = batch(length=6)["input_ids"]
+    options = {"max_new_tokens": 5, "output_logits": True, "return_dict_in_generate": True}
+    actual, expected = (
+        model.eval().generate(ids, attention_mask=torch.ones_like(ids), **options)
+        for model in (patched, stock)
+    )
+    assert torch.equal(actual.sequences, expected.sequences)
+    torch.testing.assert_close(actual.logits, expected.logits, rtol=1e-4, atol=1e-4)
+
+
+@cpu_only
+@each_family
+def test_unpatch_gives_the_stock_step_bit_for_bit(name):
+    stock, patched = pair(name)
+    liger_ops.unpatch(patched)
+    for ours, theirs in zip(patched.modules(), stock.modules(), strict=True):
+        assert type(ours) is type(theirs)
+        assert vars(ours).keys() == vars(theirs).keys()
+    actual, expected = step(patched, batch()), step(stock, batch())
+    assert not actual.ops
+    torch.testing.assert_close(actual.values, expected.values, rtol=0, atol=0)
+
+
+@cpu_only
+@each_family
+def test_hidden_states_are_the_stock_ones(name):
+    stock, patched = pair(name)
+    actual, expected = (model(**batch(), output_hidden_states=True) for model in (patched, stock))
+    assert len(expected.hidden_states) == 3
+    torch.testing.assert_close(actual.hidden_states, expected.hidden_states, rtol=1e-4, atol=1e-4)

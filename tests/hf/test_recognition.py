@@ -1,0 +1,261 @@
+"""Parts are recognised by what they compute: odd names are patched, and look-alikes are left."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import liger_ops
+
+from .families import FAMILY, batch, build, pair, randomise_vectors
+from .steps import HEAD, Compiled, compare, cpu_only, kinds, seen_ops
+
+pytestmark = cpu_only
+
+
+def _made_up(name):
+    from . import made_up
+
+    torch.manual_seed(0)
+    return randomise_vectors(getattr(made_up, name)())
+
+
+def test_a_family_with_odd_names():
+    stock, patched = _made_up("Oracle"), _made_up("Oracle")
+    liger_ops.patch(patched, strict=True)
+    assert compare(patched, stock, batch()).ops == FAMILY["qwen3"].ops
+    assert HEAD in compare(Compiled(patched), stock, batch()).ops
+
+
+def test_a_forward_that_reads_its_logits_keeps_them():
+    stock, patched = _made_up("PenalisedOracle"), _made_up("PenalisedOracle")
+    assert kinds(liger_ops.patch(patched).left) == {"loss_head"}
+    assert compare(patched, stock, batch()).ops == FAMILY["qwen3"].ops - {HEAD}
+
+
+@pytest.mark.parametrize(
+    "activation, ops",
+    [
+        ("swish", {"swiglu"}),
+        ("gelu", {"geglu"}),
+        ("gelu_new", {"geglu"}),
+        ("gelu_pytorch_tanh", {"geglu"}),
+        ("gelu_10", set()),
+        ("quick_gelu", set()),
+        ("relu", set()),
+        ("mish", set()),
+    ],
+)
+@pytest.mark.parametrize("name", ["llama", "phi3", "mixtral"])
+def test_hidden_act(name, activation, ops):
+    stock, patched = pair(name, hidden_act=activation)
+    assert kinds(liger_ops.patch(patched).left) == (set() if ops else {"gated"})
+    assert compare(patched, stock, batch()).ops & {"swiglu", "geglu"} == ops
+
+
+def test_an_activation_or_epsilon_changed_after_the_patch():
+    stock, patched = pair("qwen3")
+    for model in (stock, patched):
+        for layer in model.model.layers:
+            layer.mlp.act_fn = nn.ReLU()
+            layer.post_attention_layernorm.variance_epsilon = 0.5
+            layer.self_attn.q_norm.variance_epsilon = 0.25
+    assert "swiglu" not in compare(patched, stock, batch()).ops
+
+
+def test_a_setting_of_an_activation_changed_after_the_patch():
+    stock, patched = build("llama"), build("llama")
+    for model in (stock, patched):
+        model.model.layers[0].mlp.act_fn = nn.GELU()
+    liger_ops.patch(patched)
+    for model in (stock, patched):
+        model.model.layers[0].mlp.act_fn.approximate = "tanh"
+    x = torch.randn(3, 64, dtype=torch.float64)
+    torch.testing.assert_close(*(m.double().model.layers[0].mlp(x) for m in (patched, stock)))
+
+
+def _other_way(x):
+    front, back = x.chunk(2, -1)
+    return torch.cat((back, -front), -1)
+
+
+def _adjacent_pairs(x):
+    return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
+
+
+@pytest.mark.parametrize("when", ["before", "after another patch"])
+@pytest.mark.parametrize("rotate_half, left", [(_other_way, {"rotary"}), (_adjacent_pairs, set())])
+def test_llamas_rotary_function_over_another_rotate_half(rotate_half, left, when, monkeypatch):
+    from transformers.models.llama import modeling_llama
+
+    if when != "before":
+        pair("llama")
+    monkeypatch.setattr(modeling_llama, "rotate_half", rotate_half)
+    stock, patched = build("llama"), build("llama")
+    assert kinds(liger_ops.patch(patched).left) == left
+    assert ("rope" in compare(patched, stock, batch()).ops) == (not left)
+
+
+def test_a_rotary_function_rebound_after_the_patch(monkeypatch):
+    from transformers.models.llama import modeling_llama
+
+    stock, patched = pair("llama")
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, -k))
+    assert "rope" not in compare(patched, stock, batch()).ops
+
+
+class PlainNorm(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.weight, self.eps = nn.Parameter(torch.ones(width)), 1e-6
+
+    def normalised(self, x, dim=-1):
+        return x * torch.rsqrt(x.square().mean(dim, keepdim=True) + self.eps)
+
+    def forward(self, x):
+        return self.weight * self.normalised(x)
+
+
+class ClampedNorm(PlainNorm):
+    def forward(self, x):
+        return self.weight * self.normalised(x.clamp(-100, 100))
+
+
+class ClampedResultNorm(PlainNorm):
+    def forward(self, x):
+        return (self.weight * self.normalised(x)).clamp(-30, 30)
+
+
+class EpsilonOutsideNorm(PlainNorm):
+    def forward(self, x):
+        return self.weight * x / (x.square().mean(-1, keepdim=True).sqrt() + self.eps)
+
+
+class GroupedNorm(PlainNorm):
+    def forward(self, x):
+        return self.weight * self.normalised(x.unflatten(-1, (2, -1))).flatten(-2)
+
+
+class DetachedNorm(PlainNorm):
+    def forward(self, x):
+        return self.weight * x * torch.rsqrt(x.detach().square().mean(-1, keepdim=True) + self.eps)
+
+
+class DropoutNorm(PlainNorm):
+    def forward(self, x):
+        return F.dropout(self.weight * self.normalised(x), 0.1, self.training)
+
+
+class SecondDimensionNorm(PlainNorm):
+    def forward(self, x):
+        return self.weight * self.normalised(x, 1)
+
+
+class ChannelsFirstNorm(nn.LayerNorm):
+    def forward(self, x):
+        return super().forward(x.movedim(1, -1)).movedim(-1, 1)
+
+
+class OnePlusLayerNorm(nn.LayerNorm):
+    def forward(self, x):
+        return F.layer_norm(x, self.normalized_shape, 1 + self.weight, self.bias, self.eps)
+
+
+class Gated(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.gate_proj, self.up_proj = nn.Linear(width, width), nn.Linear(width, width)
+        self.act_fn = nn.SiLU()
+
+
+class ClampedActivation(Gated):
+    def forward(self, x):
+        return self.act_fn(self.gate_proj(x)).clamp(max=7) * self.up_proj(x)
+
+
+class ReusedActivation(Gated):
+    def forward(self, x):
+        active = self.act_fn(self.gate_proj(x))
+        return active * self.up_proj(x) + active
+
+
+class ClampedOperands(Gated):
+    def forward(self, x):
+        return self.act_fn(self.gate_proj(x).clamp(max=7)) * self.up_proj(x).clamp(-7, 7)
+
+
+class BroadcastGate(Gated):
+    def forward(self, x):
+        return self.act_fn(self.gate_proj(x)[..., :1]) * self.up_proj(x)
+
+
+def _patch_and_compare(make):
+    """The report and the ops that ran, once values and gradients are found to be the stock ones."""
+    model = nn.Sequential(randomise_vectors(make(8)), nn.Identity())
+    model.lookup = nn.Embedding(2, 2)  # so that something is replaced
+    x = (torch.randn(8, 8, 8) * torch.logspace(-4, 3, 8)[:, None, None]).requires_grad_()
+    upstream = torch.randn(8, 8, 8)
+
+    def run():
+        torch.manual_seed(1)
+        y = model[0](x)
+        return [y, *torch.autograd.grad(y, [x, *model[0].parameters()], upstream)]
+
+    expected, report = run(), liger_ops.patch(model)
+    with seen_ops() as ops:
+        actual = run()
+    for ours, theirs in zip(actual, expected, strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-6 * theirs.abs().max().item())
+    return report, ops
+
+
+LOOK_ALIKES = {
+    **{cls.__name__: cls for cls in PlainNorm.__subclasses__()},
+    **{cls.__name__: cls for cls in (ChannelsFirstNorm, OnePlusLayerNorm)},
+    **{cls.__name__: cls for cls in (ClampedActivation, ReusedActivation)},
+    "two dimensions": lambda width: nn.LayerNorm((width, width)),
+    "two dimensions, no weight": lambda width: nn.LayerNorm((8, 8), elementwise_affine=False),
+    "GroupNorm": lambda width: nn.GroupNorm(1, width),
+}
+
+
+@pytest.mark.parametrize("name", LOOK_ALIKES)
+def test_look_alikes_are_left_and_reported(name):
+    report, ops = _patch_and_compare(LOOK_ALIKES[name])
+    assert not ops
+    assert [entry.path for entry in report.left] == ["0"]
+
+
+@pytest.mark.parametrize(
+    "make, expected",
+    [
+        (PlainNorm, {"rms_norm"}),
+        (lambda width: nn.RMSNorm(width, eps=1e-5), {"rms_norm"}),
+        (nn.LayerNorm, {"layer_norm"}),
+        (lambda width: nn.LayerNorm(width, bias=False), {"layer_norm"}),
+        (ClampedOperands, {"swiglu"}),
+        (BroadcastGate, set()),
+    ],
+)
+def test_the_real_things_are_replaced(make, expected):
+    report, ops = _patch_and_compare(make)
+    assert ops == expected and not report.left
+
+
+@pytest.mark.parametrize(
+    "option", [{"max_norm": 1.0}, {"sparse": True}, {"scale_grad_by_freq": True}]
+)
+def test_embeddings_with_other_gradients_are_left(option):
+    model = nn.Sequential(nn.Embedding(5, 8, **option), nn.LayerNorm(8))
+    assert kinds(liger_ops.patch(model).left) == {"embeddings"}
+    with seen_ops() as ops:
+        model(torch.tensor([1, 1, 3]))
+    assert ops == {"layer_norm"}
+
+
+def test_a_forward_without_source_is_left_and_reported():
+    names = {}
+    exec("def forward(self, x): return self.act_fn(self.gate_proj(x)) * self.up_proj(x)", names)
+    report, ops = _patch_and_compare(type("Typed", (Gated,), {"forward": names["forward"]}))
+    assert not ops
+    assert ["no source" in entry.detail for entry in report.left] == [True]
