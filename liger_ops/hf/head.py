@@ -4,6 +4,7 @@ import ast
 import copy
 import inspect
 from functools import partial
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -47,9 +48,9 @@ def _only_places_weights(head: nn.Module) -> bool:
     if guards.has_global_or_backward_hooks(head):
         return False
     for hook in (*head._forward_pre_hooks.values(), *head._forward_hooks.values()):
-        if not type(getattr(hook, "__self__", None)).__module__.startswith(
-            "torch.distributed.fsdp"
-        ):
+        if not isinstance(hook, MethodType):
+            return False
+        if not type(hook.__self__).__module__.startswith("torch.distributed.fsdp"):
             return False
     if not guards.forward_is_replaced(head):
         return True

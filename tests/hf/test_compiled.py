@@ -91,15 +91,15 @@ def test_long_sequences_attend_to_their_window_in_blocks(name, window, length, d
 
 
 @cpu_only
-@pytest.mark.parametrize("name, cases", [("llama", [5]), ("mistral", [5, WINDOW, 9, 48, 49])])
+@pytest.mark.parametrize("name, cases", [("llama", [5]), ("mistral", [5, 7, WINDOW, 48, 49])])
 def test_dynamic_lengths(name, cases):
-    """Under a window, the cases are: below it, at it, above it, whole blocks, and ragged blocks."""
+    """A window's cases: below it, filling the stock cache, reaching it, whole blocks, ragged."""
     stock, patched = pair(name, **ONE)
     compiled = Compiled(patched, "eager", dynamic=True)
     for length in cases:
         compare(compiled, stock, batch(length=length))
     graphs = compiled.graphs
-    for length in (7, 13, 56, 51, 6, 72):
+    for length in (9, 13, 56, 51, 6, 72):
         compare(compiled, stock, batch(length=length))
     assert compiled.graphs == graphs <= len(cases)
 
