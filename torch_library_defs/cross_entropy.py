@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import checks, gradients, softmax_rows
+from . import checks, gradients, sharded, softmax_rows
 from .labels import kept_rows
 from .op import Composite, Op
 from .precision import compute_dtype
@@ -67,7 +67,10 @@ def reduction_scales(
         return per_row, per_row
     # Clamped so that a target out of range is reported by the loss itself.
     safe = target.clamp(0, class_weight.shape[0] - 1)
-    total = torch.where(kept, softmax_rows.pick(class_weight.to(dtype), safe), 0).sum()
+    if sharded.is_sharded(target) or sharded.is_sharded(class_weight):
+        total = sharded.kept_weight(class_weight.to(dtype), safe, kept)
+    else:
+        total = torch.where(kept, softmax_rows.pick(class_weight.to(dtype), safe), 0).sum()
     return torch.where(total == 0, 1, total).reciprocal(), per_row
 
 

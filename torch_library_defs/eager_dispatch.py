@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch._C import DispatchKey
 
+from . import sharded
+
 _BACKENDS = {
     "cpu": (DispatchKey.CPU, DispatchKey.AutogradCPU),
     "cuda": (DispatchKey.CUDA, DispatchKey.AutogradCUDA),
@@ -59,6 +61,7 @@ def _autograd_kernel(op: Any, device_type: str, backend: Any, generated: Any) ->
                 return body(*args)
             if op.apply is not None:
                 return op.apply(*op.with_defaults(args), body)
+        sharded.require_rules(op.public_name, args)
         return generated.call_boxed(keys, *args)
 
     return kernel

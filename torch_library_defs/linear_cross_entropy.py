@@ -24,14 +24,14 @@ from .softmax_rows import LossOptions, RowGrads, RowMath, RowStats
 NAME = "fused_linear_cross_entropy"
 DEFAULT_MEMORY_BUDGET = 2**30
 
-_HEAD = (
+HEAD_ARGUMENTS = (
     "Tensor x, Tensor weight, Tensor target, Tensor? bias, Tensor? ce_weight, "
     f"{loss.ROW_OPTIONS}, float logit_scale, SymInt memory_budget"
 )
 _WRT = (0, 1, 3, 4)
 
 
-def _check_head(
+def check_head(
     x: Tensor,
     weight: Tensor,
     target: Tensor,
@@ -91,8 +91,8 @@ def rows_kernel(math: RowMath, results: tuple[Any, ...], *args: Any) -> None:
 
 
 linear_cross_entropy_rows = Op(
-    f"linear_cross_entropy_rows({_HEAD}, int predict=0) -> (Tensor, Tensor, Tensor, Tensor?)",
-    check=_check_head,
+    f"linear_cross_entropy_rows({HEAD_ARGUMENTS}, int predict=0) -> (Tensor, Tensor, Tensor, Tensor?)",
+    check=check_head,
     check_values=_check_values,
     allocate=_allocate_rows,
     reference=_rows_reference,
@@ -104,7 +104,7 @@ linear_cross_entropy_rows = Op(
 def _check_backward(
     grad_losses: Tensor, grad_lse: Any, needs: int, lse: Tensor, lse_low: Tensor, *args: Any
 ) -> None:
-    _check_head(*args)
+    check_head(*args)
     loss.check_row_gradients(args[0], grad_losses, grad_lse, lse, lse_low)
 
 
@@ -121,7 +121,7 @@ def rows_backward_kernel(math: RowMath, results: gradients.Gradients, *args: Any
 
 
 linear_cross_entropy_rows_backward = Op(
-    f"linear_cross_entropy_rows_backward({loss.ROW_GRADS}, {_HEAD})"
+    f"linear_cross_entropy_rows_backward({loss.ROW_GRADS}, {HEAD_ARGUMENTS})"
     " -> (Tensor?, Tensor?, Tensor?, Tensor?)",
     check=_check_backward,
     allocate=_allocate_backward,
@@ -132,7 +132,7 @@ loss.register_row_formula(linear_cross_entropy_rows, linear_cross_entropy_rows_b
 
 
 def _check_total(needs: int, loss_scale: Tensor, z_scale: Tensor, _: float, *args: Any) -> None:
-    _check_head(*args)
+    check_head(*args)
     for name, scale in (("loss_scale", loss_scale), ("z_scale", z_scale)):
         checks.gradient(name, scale, (), args[0])
 
@@ -167,7 +167,7 @@ def total_kernel(math: RowMath, results: tuple[Any, ...], *args: Any) -> None:
 # Returns the total, then lse, the predictions, and the total's gradients for x, weight and bias.
 linear_cross_entropy_total = Op(
     "linear_cross_entropy_total(int needs, Tensor loss_scale, Tensor z_scale, "
-    f"float lse_square_scale, {_HEAD}, int predict=0)"
+    f"float lse_square_scale, {HEAD_ARGUMENTS}, int predict=0)"
     " -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
     check=_check_total,
     check_values=lambda *args: _check_values(*args[4:]),

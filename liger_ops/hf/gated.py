@@ -45,7 +45,8 @@ def gated(form: Activation, *, activation: Any, gate: Any, up: Any) -> Any:
         same = type(activation) is form.probed and guards.unobserved(activation)
     else:
         same = activation is form.probed
-    if not (same and guards.ordinary(gate, up) and gate.shape == up.shape):
+    supported = guards.ordinary(gate, up) or guards.alike_sharded((gate, up), (), 0)
+    if not (same and supported and gate.shape == up.shape):
         return activation(gate) * up
 
     def product(gate: Tensor, up: Tensor) -> Tensor:

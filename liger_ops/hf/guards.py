@@ -1,5 +1,6 @@
 """Checks made on every call, since hooks, adapters and sharding can arrive after the patch."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch.nn.modules import module as every_module
 from torch.utils.checkpoint import checkpoint
 
 from torch_library_defs.checks import FLOATS
+from torch_library_defs.sharded import is_sharded
 
 POLICY = {"norms": "stock", "gated": "stock", "rotary": "ours", "qk": "ours", "window": 2}
 
@@ -21,6 +23,35 @@ def ordinary(*tensors: Any) -> bool:
         ):
             return False
     return True
+
+
+def load_sharding_rules() -> None:
+    """If DTensor may be in use. A process that has not imported it is spared the import."""
+    if "torch.distributed.tensor" in sys.modules:
+        from .. import distributed  # noqa: F401
+
+
+def alike_sharded(activations: tuple[Any, ...], parameters: tuple[Any, ...], whole: int) -> bool:
+    """Whether these are DTensors on which an op keeps the layout that the stock code would.
+
+    The activations' last `whole` dimensions must not be split.
+    """
+    first = activations[0]
+    if not is_sharded(first):
+        return False
+    for tensor in (*activations, *parameters):
+        if tensor is not None and not (is_sharded(tensor) and tensor.dtype in FLOATS):
+            return False
+    for placement in first.placements:
+        if not (placement.is_replicate() or placement.is_shard()):
+            return False
+        if placement.is_shard() and placement.dim >= first.dim() - whole:
+            return False
+    if any(tensor.placements != first.placements for tensor in activations):
+        return False
+    if not compiling():
+        load_sharding_rules()
+    return "liger_ops.distributed" in sys.modules
 
 
 def has_global_or_backward_hooks(module: nn.Module) -> bool:

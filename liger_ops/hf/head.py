@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torch_library_defs.sharded import is_sharded
+
 from .. import functional
 from . import guards
 from .classes import stock_class
@@ -47,9 +49,9 @@ def _only_places_weights(head: nn.Module) -> bool:
     if guards.has_global_or_backward_hooks(head):
         return False
     for hook in (*head._forward_pre_hooks.values(), *head._forward_hooks.values()):
-        if not type(getattr(hook, "__self__", None)).__module__.startswith(
-            "torch.distributed.fsdp"
-        ):
+        # Modules that FSDP shards as a group have functions for hooks, not methods.
+        owner = type(hook.__self__) if hasattr(hook, "__self__") else hook
+        if not (getattr(owner, "__module__", None) or "").startswith("torch.distributed.fsdp"):
             return False
     if "forward" not in head.__dict__:
         return True
@@ -71,7 +73,7 @@ def project(model: nn.Module, head: Any, x: Any, for_loss: bool) -> Any:
         and model.training
         and hasattr(type(head), _MARK)
         and _only_places_weights(head)
-        and guards.ordinary(x)
+        and (guards.ordinary(x) or guards.alike_sharded((x,), (head.weight, head.bias), 1))
         and _shifts(model.loss_function) is not None
     ):
         return Unbuilt(head, x)
@@ -130,7 +132,7 @@ def _token_loss(
 
     def of_head(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         softcap, scale = logits.outer, logits.scale
-        if not guards.ordinary(weight, bias):
+        if not (guards.ordinary(weight, bias) or is_sharded(x)):
             built = F.linear(x, weight, bias) * scale
             return of_logits(built if softcap is None else torch.tanh(built) * softcap)
         return functional.fused_linear_cross_entropy(
@@ -146,6 +148,8 @@ def _token_loss(
 
     unbuilt = isinstance(logits, Unbuilt)
     loss = logits.head(logits.x, liger_loss=of_head) if unbuilt else of_logits(logits)
+    if is_sharded(loss):
+        loss = loss.full_tensor()
     if isinstance(num_items_in_batch, Tensor):
         num_items_in_batch = num_items_in_batch.to(loss.device)
     return loss if num_items_in_batch is None else loss / num_items_in_batch

@@ -125,7 +125,7 @@ def _arguments(form: NormForm, module: nn.Module, x: Any) -> tuple[Any, ...] | N
     """The op's arguments after x, or None if this call is one for the stock code."""
     weight = None if form.weight is None else getattr(module, form.weight)
     bias = None if form.bias is None else getattr(module, form.bias)
-    if not guards.ordinary(x, weight, bias):
+    if not (guards.ordinary(x, weight, bias) or guards.alike_sharded((x,), (weight, bias), 1)):
         return None
     if weight is not None and (
         weight.shape != x.shape[-1:] or (weight.dtype != x.dtype and not form.mixes_dtypes)
@@ -168,7 +168,7 @@ def _members(stock: Any, form: NormForm) -> dict[str, Any]:
 def add_then_norm(norm: nn.Module, first: Any, second: Any) -> tuple[Any, Any]:
     if (
         (not guards.compiling() or guards.POLICY["norms"] == "ours")
-        and guards.ordinary(first, second)
+        and (guards.ordinary(first, second) or guards.alike_sharded((first, second), (), 1))
         and first.shape == second.shape
     ):
         wider = first if first.element_size() >= second.element_size() else second

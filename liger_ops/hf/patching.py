@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from . import attention, classes, embedding, gated, head, norms, rotary
+from . import attention, classes, embedding, gated, guards, head, norms, rotary
 from .plan import Plan
 from .report import Entry, PatchReport
 
@@ -93,6 +93,7 @@ def patch(
     report = PatchReport(tuple(entries[True]), tuple(entries[False]))
     if strict and report.left:
         raise ValueError(f"patch: strict=True, and some modules would be left:\n{report}")
+    guards.load_sharding_rules()
     heads = {plan.head for plan in plans.values()}
     for plan in plans.values():
         _apply(plan, plan.module in heads)

@@ -119,6 +119,8 @@ for _op, _chunked in (
     (head.linear_cross_entropy_rows, head.rows_kernel),
     (head.linear_cross_entropy_rows_backward, head.rows_backward_kernel),
     (head.linear_cross_entropy_total, head.total_kernel),
+    (defs.head_slab.linear_cross_entropy_slab, defs.head_slab.slab_kernel),
+    (defs.head_slab.linear_cross_entropy_slab_backward, defs.head_slab.slab_backward_kernel),
 ):
     kernel_for(_op)(partial(_chunked, TritonRowMath()))
 

@@ -1,0 +1,9 @@
+"""Importing this package teaches DTensor every op under `torch.ops.liger`.
+
+The rules are dispatch handlers rather than sharding strategies. A strategy can only choose
+placements, and a mean over all shards, a split vocabulary or a long rotary table needs more.
+"""
+
+from . import losses, rules  # noqa: F401  (they register the rules)
+
+__all__: list[str] = []
