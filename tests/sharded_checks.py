@@ -33,6 +33,12 @@ class Traffic(CommDebugMode):
         super().__init__()
         self.sent = []
 
+    def __enter__(self):
+        super().__enter__()
+        # Its hooks on every module would make a patched model run its stock code.
+        self.advanced_module_tracker.__exit__()
+        return self
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         before = self.get_total_counts()
         result = super().__torch_dispatch__(func, types, args, kwargs)

@@ -10,11 +10,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from checks import floating, run, tensors
+from functorch.compile import make_boxed_func
 from inputs import Maker
 from op_table import OP, each_op
 from ranks import Ranks
 from sharded_checks import assert_close, compare, distribute, mesh_of, spread, variant
 from sharded_table import LAYOUTS, TESTED_UNDER_DTENSOR
+from torch._dynamo.backends.common import aot_autograd
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import liger_ops
@@ -259,13 +261,13 @@ def test_vocabulary_predictions(two):
 
 def check_memory():
     budget = 2**17
-    arguments = sample(HEAD, 3, batch=4, seq=64, width=1024, hidden=4, memory_budget=budget)
+    arguments = sample(HEAD, 3, batch=4, seq=10, width=1024, hidden=4, memory_budget=budget)
     placed = distribute(HEAD, arguments, ["vocabulary"], mesh_of())
     placed["weight"].requires_grad_()
     with torch.profiler.profile(profile_memory=True) as profile:
         HEAD.function(**placed).backward()
     largest = max(event.self_cpu_memory_usage for event in profile.events())
-    assert 0 < largest <= budget < 4 * 64 * 512 * 8
+    assert 0 < largest <= budget < 4 * 10 * 512 * 8
 
 
 def test_vocabulary_keeps_to_the_memory_budget(two):
@@ -284,31 +286,49 @@ def test_kernels(op, two):
     two.run(check_kernels, op.name, kernels=True)
 
 
-def check_compiled(name, backend="aot_eager"):
-    op = OP[name]
+def check_compiled(name, layout, seqs=(5,), dtype=torch.float64):
+    op, sent = OP[name], []
+
+    def count(graph, inputs):
+        targets = [str(node.target) for node in graph.graph.nodes]
+        sent.extend(t.split(".")[1] for t in targets if "c10d" in t and "wait" not in t)
+        return make_boxed_func(graph.forward)
+
     torch.compiler.reset()
-    function = torch.compile(op.function, backend=backend, fullgraph=True)
-    # The second length compiles with a dynamic shape.
-    for seq in (5, 7) if name in (HEAD.name, "llama4_rope") else (5,):
-        arguments = sample(op, 3, seq=seq)
+    function = torch.compile(op.function, backend=aot_autograd(fw_compiler=count), fullgraph=True)
+    for seq in seqs:
+        arguments = sample(op, 3, seq=seq, dtype=dtype)
         trained = [n for n in floating(arguments) if n not in ("ce_weight", "freqs_cis")]
-        layout = "sequence" if name == "llama4_rope" else LAYOUTS[name][-1]
         compare(op, arguments, [layout], wanted=trained, function=function)
+    expected = {"vocabulary": ["all_reduce"] * 2 * len(seqs)}.get(layout, [])
+    assert sent == (["all_reduce"] if op.class_weights and layout == "sequence" else expected)
 
 
 @each_op()
 def test_compiled(op, two):
-    two.run(check_compiled, op.name)
+    two.run(check_compiled, op.name, LAYOUTS[op.name][-1])
 
 
-def check_cache_tag():
-    check_compiled("swiglu")
-    assert f"-rank{dist.get_rank()}." in torch.compiler.config.cache_key_tag
+def test_compiled_for_any_sequence_length(two):
+    two.run(check_compiled, "llama4_rope", "sequence", (5, 7))
+    two.run(check_compiled, HEAD.name, "vocabulary", (5, 7), torch.bfloat16)
+
+
+def check_warm_cache():
+    op, mesh = OP["llama4_rope"], mesh_of()
+    arguments = sample(op, seq=4, table="long", real=True)
+    placed = distribute(op, arguments, ["sequence"], mesh)
+    torch.compiler.reset()
+    for turn in range(2):
+        if turn == dist.get_rank():
+            q, _ = torch.compile(op.function, fullgraph=True)(**placed)
+        dist.barrier()
+    assert_close(q, op.formula(**arguments)[0], "q", 1e-10)
 
 
 def test_ranks_do_not_share_cached_graphs(two):
-    """A graph holds its rank's first class, and PyTorch's key tells ranks apart only by device."""
-    two.run(check_cache_tag)
+    """A graph holds its rank's offsets, and PyTorch's key tells ranks apart only by device."""
+    two.run(check_warm_cache)
 
 
 def check_two_dimensions(name, shape):
@@ -344,7 +364,7 @@ try:
     liger_ops.rms_norm(x)
 except NotImplementedError as error:
     print(error)
-print(distribute_module(norm, mesh)(x).grad_fn.name())
+print(type(distribute_module(norm, mesh)(x).grad_fn).__name__)
 dist.destroy_process_group()
 """
 

@@ -91,7 +91,8 @@ def rows_kernel(math: RowMath, results: tuple[Any, ...], *args: Any) -> None:
 
 
 linear_cross_entropy_rows = Op(
-    f"linear_cross_entropy_rows({HEAD_ARGUMENTS}, int predict=0) -> (Tensor, Tensor, Tensor, Tensor?)",
+    f"linear_cross_entropy_rows({HEAD_ARGUMENTS}, int predict=0)"
+    " -> (Tensor, Tensor, Tensor, Tensor?)",
     check=check_head,
     check_values=_check_values,
     allocate=_allocate_rows,

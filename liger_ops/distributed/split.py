@@ -23,7 +23,7 @@ from torch_library_defs.op import Signature
 Axes = tuple[str | None, ...]
 Arguments = dict[str, Any]
 
-# A plain tensor counts as replicated only where one is usually made on the spot, alike on all ranks.
+# A plain tensor counts as replicated only where it is usual to make one alike on every rank.
 _MAY_BE_PLAIN = {
     *("cos", "sin", "freqs_cis", "indices", "target", "shift_labels", "ce_weight", "class_weight"),
     *("loss_scale", "z_scale", "factor"),
@@ -88,7 +88,8 @@ class Split:
                 return value
             value = DTensor.from_local(value.detach(), self.mesh, [Replicate()] * self.mesh.ndim)
         if list(value.placements) != wanted:
-            value = value.redistribute(self.mesh, wanted)
+            # torch 2.11 cannot reshard a tensor that requires grad from below autograd.
+            value = value.detach().redistribute(self.mesh, wanted)
         return _arrived(value.to_local())
 
     def locals(self) -> Arguments:
@@ -172,7 +173,8 @@ def register(op: Any, rule: Callable[[Signature, Arguments], Any]) -> None:
     """Has `rule(op, arguments by name)` answer calls with a DTensor, below autograd."""
 
     def handler(cls: type, func: Any, types: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        # Dynamo calls this on fake tensors before it looks in any cache.
+        if torch._guards.active_fake_mode() is not None:
             _tag_compile_cache()
         arguments = dict(zip(op.argument_names, op.checked(tuple(args)), strict=True))
         with torch.no_grad():
