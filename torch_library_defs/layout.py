@@ -1,6 +1,7 @@
 """Allocation of results."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -11,9 +12,18 @@ def empty_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
 
-def order_of(x: Tensor) -> list[int]:
+def empty_in_order_of(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A dense 4-D tensor whose dimensions lie in memory in the order of x's.
+
+    `torch.empty_like` would do, but its fake and real forms place expanded dimensions differently.
+    """
+    # Symbolic sizes, which only subclasses have, cannot be hashed.
+    find = _remembered_strides if type(x) is Tensor else _strides_like
+    return x.new_empty_strided(x.shape, find(x.shape, x.stride()), dtype=dtype)
+
+
+def memory_order(sizes: Sequence[int], strides: Sequence[int]) -> list[int]:
     """The dimensions of a 4-D tensor as they lie in memory, outermost first."""
-    sizes, strides = x.shape, x.stride()
     # Dimensions that take no room say nothing about order, and stay where they are.
     slots = [dim for dim in range(4) if sizes[dim] != 1 and strides[dim] != 0]
     order = [0, 1, 2, 3]
@@ -30,10 +40,8 @@ def dense_strides(sizes: Sequence[int], order: Sequence[int]) -> list[int]:
     return dense
 
 
-def empty_in_order_of(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """A dense 4-D tensor whose dimensions lie in memory in the order of x's.
+def _strides_like(sizes: torch.Size, strides: tuple[int, ...]) -> list[int]:
+    return dense_strides(sizes, memory_order(sizes, strides))
 
-    `torch.empty_like` would do, but its fake and real forms place expanded dimensions differently.
-    """
-    sizes = x.shape
-    return x.new_empty_strided(sizes, dense_strides(sizes, order_of(x)), dtype=dtype)
+
+_remembered_strides = lru_cache(maxsize=1024)(_strides_like)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torch_library_defs as defs
-from torch_library_defs.layout import order_of
+from torch_library_defs.layout import memory_order
 from torch_library_defs.op import as_tuple
 
 from .split import Arguments, Axes, Split, leading, register
@@ -72,10 +72,8 @@ def _rotary(wrt: tuple[str, ...] | None, op: Any, arguments: Arguments) -> Any:
     found = dict(zip(wrt or ("q", "k"), op.overload(*local.values()), strict=True))
     if start and found.get("freqs_cis") is not None:
         found["freqs_cis"] = F.pad(found["freqs_cis"], (0, 0, start, 0))
-    return tuple(
-        split.gradient(key, value, order=order_of(arguments[key]) if key in ("q", "k") else None)
-        for key, value in found.items()
-    )
+    orders = {key: memory_order(arguments[key].shape, arguments[key].stride()) for key in "qk"}
+    return tuple(split.gradient(key, part, order=orders.get(key)) for key, part in found.items())
 
 
 def _register_rotary(forward: Any, backward: Any, *others: str) -> None:
