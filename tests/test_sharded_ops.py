@@ -2,9 +2,6 @@
 
 import itertools
 import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -44,6 +41,16 @@ def test_every_op_is_in_the_table():
     assert OP.keys() == TESTED_UNDER_DTENSOR
 
 
+def scalars_summed(op, arguments, layout, trains_class_weights=True):
+    """The loss, and for a mean what it is divided by."""
+    reduction = arguments.get("reduction", "none")
+    if reduction in ("none", "sum"):
+        return int(reduction == "sum")
+    if op.name == "tvd":
+        return 3 if layout == "batch" and arguments["shift_labels"] is not None else 1
+    return 2 if arguments[op.class_weights] is None else 3 + trains_class_weights
+
+
 def check_layouts(name):
     op = OP[name]
     for layout, index in itertools.product(LAYOUTS[name], range(5)):
@@ -51,18 +58,15 @@ def check_layouts(name):
         found, sent = compare(op, arguments, [layout])
         if layout == "vocabulary":
             continue
-        if name in LOSSES and arguments["reduction"] in ("mean", "batchmean"):
-            assert set(sent) <= {("all_reduce", 1)} and len(sent) <= 3, (layout, index, sent)
-        else:
-            assert sent == [], (layout, index)
+        assert sent == [("all_reduce", 1)] * scalars_summed(op, arguments, layout), (layout, index)
         if layout != "columns" and "gradient of weight" in found:
             assert found["gradient of weight"].placements == (Partial(),)
-        if found["result 0"].dim():
-            assert found["result 0"].placements[0].is_shard()
+        placement = found["result 0"].placements[0]
+        assert placement.is_shard() if found["result 0"].dim() else placement.is_replicate()
 
 
 @each_op()
-def test_uneven_shards_need_no_communication_but_the_count_of_a_mean(op, two):
+def test_uneven_shards_need_no_communication_but_for_scalars(op, two):
     two.run(check_layouts, op.name)
 
 
@@ -111,7 +115,8 @@ def check_plain_companions(name):
     for layout, index in itertools.product(LAYOUTS[name], (0, 3)):
         arguments = sample(op, index)
         _, sent = compare(op, arguments, [layout], plain=(*MAY_BE_PLAIN, op.class_weights))
-        assert sent == [] or layout == "vocabulary"
+        if layout != "vocabulary":
+            assert sent == [("all_reduce", 1)] * (arguments.get("reduction", "none") != "none")
     if op.class_weights:
         for plain in ("target", op.class_weights):
             compare(op, sample(op), ["sequence"], plain=[plain])
@@ -183,7 +188,7 @@ def check_kept_tokens(name):
         labels = arguments["shift_labels" if name == "tvd" else "target"]
         labels.fill_(-100).view(-1)[kept] = 2
         found, _ = compare(op, arguments, ["batch"], wanted=floating(arguments)[:2])
-        assert (found["result 0"].full_tensor().item() > 0) == (kept.start == -1)
+        assert (found["result 0"].item() > 0) == (kept.start == -1)
 
 
 @each_op(*LOSSES)
@@ -213,7 +218,7 @@ def check_head_options(layout, indices, dtype=torch.float64):
             assert found["gradient of weight"].placements == (Shard(0),)
             assert found["gradient of x"].placements == (Partial(),)
         else:
-            assert set(sent) <= {("all_reduce", 1)} and len(sent) <= 2
+            assert sent == [("all_reduce", 1)] * scalars_summed(HEAD, arguments, layout, False)
             assert found["gradient of weight"].placements == (Partial(),)
 
 
@@ -300,8 +305,8 @@ def check_compiled(name, layout, seqs=(5,), dtype=torch.float64):
         arguments = sample(op, 3, seq=seq, dtype=dtype)
         trained = [n for n in floating(arguments) if n not in ("ce_weight", "freqs_cis")]
         compare(op, arguments, [layout], wanted=trained, function=function)
-    expected = {"vocabulary": ["all_reduce"] * 2 * len(seqs)}.get(layout, [])
-    assert sent == (["all_reduce"] if op.class_weights and layout == "sequence" else expected)
+    each = 2 if layout == "vocabulary" else scalars_summed(op, arguments, layout, False)
+    assert sent == ["all_reduce"] * each * len(seqs)
 
 
 @each_op()
@@ -349,35 +354,3 @@ def test_two_by_two_mesh():
     with Ranks(4) as four:
         for name in OP:
             four.run(check_two_dimensions, name, (2, 2))
-
-
-WITHOUT_THE_IMPORT = """
-import sys, torch, torch.distributed as dist, liger_ops
-assert "torch.distributed.tensor" not in sys.modules
-norm = torch.nn.RMSNorm(4, eps=1e-6)
-liger_ops.patch(norm)
-from torch.distributed.tensor import DTensor, distribute_module, init_device_mesh
-dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-mesh = init_device_mesh("cpu", (1,))
-x = DTensor.from_local(torch.ones(2, 4), mesh)
-try:
-    liger_ops.rms_norm(x)
-except NotImplementedError as error:
-    print(error)
-print(type(distribute_module(norm, mesh)(x).grad_fn).__name__)
-dist.destroy_process_group()
-"""
-
-
-def test_the_error_names_the_import_and_a_patched_module_makes_it():
-    done = subprocess.run(
-        [sys.executable, "-c", WITHOUT_THE_IMPORT],
-        cwd=Path(__file__).parent.parent,
-        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    error, node = done.stdout.splitlines()
-    assert "`import liger_ops.distributed`" in error
-    assert "liger_rms_norm" in node

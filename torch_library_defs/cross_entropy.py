@@ -95,7 +95,8 @@ def reduce_rows(
     if reduction == "none":
         return losses + lse_square_scale * lse.square() if lse_square_scale else losses
     scales = reduction_scales(target, class_weight, ignore_index, reduction, losses.dtype)
-    return scaled_total(losses, lse, scales, lse_square_scale)
+    total = scaled_total(losses, lse, scales, lse_square_scale)
+    return sharded.replicated(total) if sharded.is_sharded(total) else total
 
 
 def register_row_formula(forward: Op, backward: Op, positions: tuple[int, ...]) -> None:

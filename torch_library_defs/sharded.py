@@ -19,18 +19,22 @@ def require_rules(name: str, args: Sequence[Any]) -> None:
         )
 
 
+def replicated(tensor: Any) -> Tensor:
+    from torch.distributed.tensor import Replicate
+
+    whole = [Replicate()] * tensor.device_mesh.ndim
+    return tensor if list(tensor.placements) == whole else tensor.redistribute(placements=whole)
+
+
 def kept_weight(class_weight: Any, safe_target: Any, kept: Any) -> Tensor:
     """The sum of the kept targets' weights, when the weights or the targets are a DTensor."""
-    from torch.distributed.tensor import DTensor, Replicate
+    from torch.distributed.tensor import DTensor
 
     mesh = (class_weight if is_sharded(class_weight) else safe_target).device_mesh
-    whole = [Replicate()] * mesh.ndim
     class_weight, safe_target, kept = (
-        tensor if is_sharded(tensor) else DTensor.from_local(tensor, mesh, whole)
+        tensor if is_sharded(tensor) else DTensor.from_local(tensor, mesh)
         for tensor in (class_weight, safe_target, kept)
     )
-    if list(class_weight.placements) != whole:
-        class_weight = class_weight.redistribute(mesh, whole)
     # Unlike index_select, this needs no flat target, which a sharded sequence could not give.
-    picked = F.embedding(safe_target, class_weight.double()[:, None]).squeeze(-1)
-    return (picked * kept).sum().redistribute(mesh, whole).to(class_weight.dtype)
+    picked = F.embedding(safe_target, replicated(class_weight).double()[:, None]).squeeze(-1)
+    return replicated((picked * kept).sum()).to(class_weight.dtype)

@@ -70,7 +70,7 @@ def _head_total(op: Any, arguments: Arguments) -> Any:
         vocabulary.total(split, local) if sharded else op.overload(*local.values())
     )
     return (
-        split.result(total, merged=CLASSES),
+        split.scalar(total, merged=CLASSES),
         *(split.like("target", part, merged=CLASSES) for part in (lse, predicted)),
         *map(split.gradient, _HEAD_GRADIENTS, grads),
     )
@@ -110,7 +110,7 @@ def _tvd(op: Any, arguments: Arguments) -> Any:
     found = op.overload(*local.values())
     if reduction == "none":
         return split.like("p", found)
-    return split.result(found if divisor is None else found / divisor)
+    return split.scalar(found if divisor is None else found / divisor)
 
 
 def _front(op: Any, arguments: Arguments) -> Any:

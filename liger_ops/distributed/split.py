@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from torch_library_defs.layout import dense_strides
 from torch_library_defs.op import Signature
+from torch_library_defs.sharded import replicated
 
 Axes = tuple[str | None, ...]
 Arguments = dict[str, Any]
@@ -79,9 +80,9 @@ class Split:
         return [along(axis) for axis in self.chosen]
 
     def local(self, key: str) -> Any:
+        if not isinstance(self.arguments[key], Tensor):
+            return self.arguments[key]
         value = self.arguments[key]
-        if not isinstance(value, Tensor):
-            return value
         wanted = self.placements(self.axes.get(key, ()))
         if not isinstance(value, DTensor):
             if all(placement.is_replicate() for placement in wanted):
@@ -89,13 +90,13 @@ class Split:
             value = DTensor.from_local(value.detach(), self.mesh, [Replicate()] * self.mesh.ndim)
         if list(value.placements) != wanted:
             # torch 2.11 cannot reshard a tensor that requires grad from below autograd.
-            value = value.detach().redistribute(self.mesh, wanted)
+            value = value.detach().redistribute(self.mesh, wanted)  # type: ignore[attr-defined]
         return _arrived(value.to_local())
 
     def locals(self) -> Arguments:
         return {key: self.local(key) for key in self.arguments}
 
-    def start(self, axis: str, size: int) -> int:
+    def start(self, axis: str, size: Any) -> int:
         """Where this rank's part of an axis begins. Shards are cut as by `torch.chunk`."""
         start = 0
         for mesh_dim, chosen in enumerate(self.chosen):
@@ -136,6 +137,10 @@ class Split:
             shape=torch.Size(shape),
             stride=tuple(dense_strides(shape, order)),
         )
+
+    def scalar(self, local: Tensor, merged: str = "") -> Tensor:
+        """A loss, summed at once: `item()` of a partial sum gives one rank's term in silence."""
+        return replicated(self.result(local, merged=merged))
 
     def like(self, key: str, local: Tensor | None, **options: Any) -> Tensor | None:
         """A result with the shape and the axes of an argument."""

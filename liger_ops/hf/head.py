@@ -147,7 +147,7 @@ def _token_loss(
         )
 
     unbuilt = isinstance(logits, Unbuilt)
-    loss = logits.head(logits.x, liger_loss=of_head) if unbuilt else of_logits(logits)
+    loss: Any = logits.head(logits.x, liger_loss=of_head) if unbuilt else of_logits(logits)
     if is_sharded(loss):
         loss = loss.full_tensor()
     if isinstance(num_items_in_batch, Tensor):
