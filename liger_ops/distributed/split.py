@@ -6,10 +6,7 @@ first tensor sharded. Tensors that have that axis are sharded along it, and the 
 A result without it is a partial sum.
 """
 
-import hashlib
 from collections.abc import Callable, Sequence
-from functools import cache
-from importlib import resources
 from typing import Any
 
 import torch
@@ -160,16 +157,9 @@ def _arrived(tensor: Tensor) -> Tensor:
     return tensor.wait() if isinstance(tensor, collectives.AsyncCollectiveTensor) else tensor
 
 
-@cache
-def _digest() -> str:
-    files = sorted(resources.files(__package__).iterdir(), key=lambda file: file.name)
-    sources = (file.read_bytes() for file in files if file.name.endswith((".py", ".pyc")))
-    return hashlib.sha256(b"".join(sources)).hexdigest()[:16]
-
-
 def _tag_compile_cache() -> None:
-    """Graphs hold these rules and this rank's offsets, and the caches' keys see neither."""
-    tag = f"+liger-rules-{_digest()}-rank{torch.distributed.get_rank()}."
+    """A graph holds this rank's offsets, and the caches' keys tell ranks apart only by device."""
+    tag = f"+liger-rank{torch.distributed.get_rank()}."
     if tag not in torch.compiler.config.cache_key_tag:
         torch.compiler.config.cache_key_tag += tag
 

@@ -53,9 +53,16 @@ def _only_places_weights(head: nn.Module) -> bool:
         owner = type(hook.__self__) if hasattr(hook, "__self__") else hook
         if not (getattr(owner, "__module__", None) or "").startswith("torch.distributed.fsdp"):
             return False
-    if "forward" not in head.__dict__:
+    if not guards.forward_is_replaced(head):
         return True
     return type(head.__dict__.get("_hf_hook")).__name__ == "AlignDevicesHook"
+
+
+def _can_wait(head: Any) -> bool:
+    if hasattr(type(head), _MARK):
+        return _only_places_weights(head)
+    # A head that came after the patch, as `resize_token_embeddings` makes one.
+    return type(head) is nn.Linear and guards.unobserved(head)
 
 
 def _shifts(loss_function: Any) -> bool | None:
@@ -71,8 +78,7 @@ def project(model: nn.Module, head: Any, x: Any, for_loss: bool) -> Any:
     if (
         for_loss
         and model.training
-        and hasattr(type(head), _MARK)
-        and _only_places_weights(head)
+        and _can_wait(head)
         and (guards.ordinary(x) or guards.alike_sharded((x,), (head.weight, head.bias), 1))
         and _shifts(model.loss_function) is not None
     ):
@@ -146,8 +152,13 @@ def _token_loss(
             logit_scale=scale if softcap is None else scale * softcap,
         )
 
-    unbuilt = isinstance(logits, Unbuilt)
-    loss: Any = logits.head(logits.x, liger_loss=of_head) if unbuilt else of_logits(logits)
+    if not isinstance(logits, Unbuilt):
+        loss: Any = of_logits(logits)
+    elif hasattr(type(logits.head), _MARK):
+        loss = logits.head(logits.x, liger_loss=of_head)
+    else:
+        head: Any = logits.head
+        loss = of_head(logits.x, head.weight, head.bias)
     if is_sharded(loss):
         loss = loss.full_tensor()
     if isinstance(num_items_in_batch, Tensor):
