@@ -25,7 +25,9 @@ def _placed(x, placement):
 
 def _attend(q, k, v):
     if not isinstance(q, DTensor):
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        # Written out, so that every device lays its results out alike.
+        scores = q @ k.mT / HEAD_SIZE**0.5 + q.new_full((SEQ, SEQ), -torch.inf).triu(1)
+        return scores.softmax(-1) @ v
     local = _attend(q.to_local(), k.to_local(), v.to_local())
     return DTensor.from_local(local, q.device_mesh, q.placements)
 
