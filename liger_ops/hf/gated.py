@@ -59,7 +59,8 @@ def gated(form: Activation, *, activation: Any, gate: Any, up: Any) -> Any:
             same = same and getattr(activation, name) == value
     else:
         same = activation is form.probed
-    if not (same and guards.ordinary(gate, up) and gate.shape == up.shape):
+    supported = guards.ordinary(gate, up) or guards.alike_sharded((gate, up), (), 0)
+    if not (same and supported and gate.shape == up.shape):
         return activation(gate) * up
     if not guards.compiling():
         if form.kind == "silu":
