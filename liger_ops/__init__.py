@@ -1,5 +1,7 @@
 """Fused Triton kernels for training language models, registered as `torch.ops.liger`."""
 
+from torch_library_defs import compile_cache as _compile_cache
+
 from . import backend, nn
 from .backend import implementation, use_reference
 from .functional import (
@@ -22,6 +24,9 @@ from .hf import PatchReport, patch, unpatch
 
 if backend.HAS_TRITON:
     from . import kernels  # noqa: F401  (attaches the kernels to the ops)
+
+# Now rather than when the rules are imported, so that the keys do not depend on whether they are.
+_compile_cache.track(__name__, "distributed")
 
 __version__ = "0.1.0"
 

@@ -6,11 +6,18 @@ import multiprocessing
 import os
 import tempfile
 import traceback
+from importlib import metadata
 from multiprocessing.connection import wait
 
 import pytest
+from packaging.version import Version
 
 PATIENCE = 300
+
+
+def _interpreter_can_loop():
+    triton, numpy = (Version(metadata.version(name)) for name in ("triton", "numpy"))
+    return triton >= Version("3.7") or numpy < Version("2.4")
 
 
 def _serve(connection, rank, size, store, device_type):
@@ -71,6 +78,8 @@ class Ranks(contextlib.AbstractContextManager):
     def run(self, function, *args, kernels=False):
         """Runs `function(*args)` on every rank, through the references unless `kernels`."""
         __tracebackhide__ = True
+        if kernels and self.device_type == "cpu" and not _interpreter_can_loop():
+            pytest.skip("Triton 3.6's interpreter needs numpy below 2.4")
         if not self.processes:
             self._start()
         for connection in self.connections:

@@ -12,10 +12,10 @@ import torch
 _tags: list[str] = []
 
 
-def track(package: str) -> None:
-    """Makes the package's code part of the caches' keys."""
+def track(package: str, folder: str = "") -> None:
+    """Makes the code of a package, or of a folder in it, part of the caches' keys."""
     digest = hashlib.sha256()
-    for file in sorted(resources.files(package).iterdir(), key=lambda file: file.name):
+    for file in sorted((resources.files(package) / folder).iterdir(), key=lambda file: file.name):
         if file.name.endswith((".py", ".pyc")):
             digest.update(file.read_bytes())
     _tags.append(f"+liger-{digest.hexdigest()[:16]}")

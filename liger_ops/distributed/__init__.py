@@ -4,10 +4,6 @@ The rules are dispatch handlers rather than sharding strategies. A strategy can 
 placements, and a mean over all shards, a split vocabulary or a long rotary table needs more.
 """
 
-from torch_library_defs import compile_cache
-
 from . import losses, rules  # noqa: F401  (they register the rules)
 
 __all__: list[str] = []
-
-compile_cache.track(__name__)
