@@ -5,7 +5,7 @@ import pytest
 import torch
 from op_table import OP
 
-SHARES = 4
+SHARES = 8
 
 
 def test_every_op_has_a_case():

@@ -1,10 +1,9 @@
 """Recognises rotary functions by probing them, and fuses the per-head norms that come before."""
 
 import ast
-import inspect
 import itertools
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -73,20 +72,8 @@ def _samples(form: RotaryForm, turning: int, head_size: int) -> list[Tensor]:
     return [q, k, probe.sample(*tokens, width), probe.sample(*tokens, width)]
 
 
-def _callees(function: Any) -> tuple[Any, ...]:
-    """The global functions that it names, such as `rotate_half`, which others may rebind."""
-    function = inspect.unwrap(function)
-    if not inspect.isfunction(function):
-        return ()
-    return tuple(
-        filter(inspect.isfunction, map(function.__globals__.get, function.__code__.co_names))
-    )
-
-
-@cache
-def _recognise(
-    function: Any, callees: tuple[Any, ...], tables: int, keywords: tuple[Any, ...]
-) -> RotaryForm | None:
+def _recognise(function: Any, tables: int, keywords: tuple[Any, ...]) -> RotaryForm | None:
+    # Not cached: what a function computes changes when a global that it calls is rebound.
     stock = partial(function, **dict(keywords))
     layouts = itertools.product((1, 2, 0), (False, True), ("channel", "pair", "first half"))
     with probe.probing():
@@ -221,7 +208,7 @@ def _rewrite(plan: Plan, method: Method, call: ast.Call) -> bool:
     if len(call.args) not in (3, 4) or len(keywords) != len(call.keywords):
         return False
     function = method.resolve(call.func)
-    form = _recognise(function, _callees(function), len(call.args) - 2, tuple(keywords))
+    form = _recognise(function, len(call.args) - 2, tuple(keywords))
     if form is None:
         return False
     if plan.options["norms"] and _fuse_norms(method, call, form):
