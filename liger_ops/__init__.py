@@ -3,7 +3,8 @@
 from torch_library_defs import compile_cache as _compile_cache
 
 from . import backend, nn
-from .backend import implementation, use_reference
+from .backend import enable_triton, implementation, use_reference
+from .devices import DeviceProfile
 from .functional import (
     cross_entropy,
     embedding,
@@ -31,9 +32,11 @@ _compile_cache.track(__name__, "distributed")
 __version__ = "0.1.0"
 
 __all__ = [
+    "DeviceProfile",
     "PatchReport",
     "cross_entropy",
     "embedding",
+    "enable_triton",
     "fused_add_rms_norm",
     "fused_linear_cross_entropy",
     "geglu",

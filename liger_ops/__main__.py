@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 # No `import torch` here. Pickle would then name this module as the home of torch's memory formats,
 # and Inductor's cache keys would differ from those of the benchmark's workers.
-from liger_ops._cli import CommandError, default_device, environment
+from liger_ops._cli import CommandError, accelerator, environment
 from liger_ops.bench import cli as bench
 from liger_ops.demo import cli as demo
 
 
 def _info(args: argparse.Namespace) -> int:
-    for name, value in environment(default_device()).items():
+    for name, value in environment(accelerator()).items():
         print(f"{name:<16}{value}")
     return 0
 

@@ -7,6 +7,7 @@ from importlib import metadata
 import torch
 
 import liger_ops
+from liger_ops import backend
 
 
 class CommandError(Exception):
@@ -23,13 +24,16 @@ def default_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def _version(*distributions: str) -> str:
-    for name in distributions:
-        try:
-            return metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
-    return "not installed"
+def accelerator() -> torch.device:
+    """The machine's accelerator of any kind, or else the CPU."""
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def _version(distribution: str) -> str:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return "not installed"
 
 
 def environment(device: torch.device) -> dict[str, str]:
@@ -38,7 +42,7 @@ def environment(device: torch.device) -> dict[str, str]:
         "liger_ops": liger_ops.__version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        "triton": _version("triton", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm"),
+        "triton": backend.TRITON_VERSION,
         "liger-kernel": _version("liger-kernel"),
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "implementation": liger_ops.implementation(device),

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -9,19 +10,15 @@ import torch
 
 from torch_library_defs.op import Op
 
-HAS_TRITON = importlib.util.find_spec("triton") is not None
+from . import devices
+from .devices import DeviceProfile
 
-
-def _interpreting() -> bool:
-    if not HAS_TRITON:
-        return False
-    import triton
-
-    return bool(triton.knobs.runtime.interpret)
-
-
+_triton: Any = importlib.import_module("triton") if importlib.util.find_spec("triton") else None
+TRITON_VERSION: str = getattr(_triton, "__version__", "not installed")
+# A vendor's build may be older than the kernels need. The references then serve.
+HAS_TRITON = [int(part) for part in re.findall(r"\d+", TRITON_VERSION)] >= [3, 6]
 # Triton decides when a kernel is defined, so later changes to the environment have no effect.
-INTERPRETING = _interpreting()
+INTERPRETING = HAS_TRITON and bool(_triton.knobs.runtime.interpret)
 _device_types: list[str] = [] if not HAS_TRITON else ["cuda", "cpu"] if INTERPRETING else ["cuda"]
 _kernels: dict[Op, Callable[..., None]] = {}
 
@@ -56,6 +53,46 @@ def implementation(device: torch.device | str) -> str:
     return "triton-interpreter" if INTERPRETING else "triton"
 
 
+def enable_triton(device_type: str, profile: DeviceProfile | None = None) -> None:
+    """Runs the Triton kernels on a type of device, with tiles planned for `profile`.
+
+    "cuda", which covers NVIDIA and AMD, is on from the start. "xpu" and "npu" run the references
+    until this is called. Those three have a built-in profile; any other type needs one. A later
+    call replaces the profile, or with None restores the built-in one.
+    """
+    _check_device_type(device_type)
+    if profile is not None and not isinstance(profile, DeviceProfile):
+        raise TypeError(f"enable_triton: profile must be a DeviceProfile, got {profile!r}")
+    if profile is None and not _has_own_profile(device_type):
+        raise ValueError(f"enable_triton: {device_type!r} has no built-in profile; pass one")
+    if not HAS_TRITON:
+        raise RuntimeError(f"enable_triton: needs Triton 3.6 or later; Triton is {TRITON_VERSION}")
+    if device_type not in _device_types:
+        for op, kernel in _kernels.items():
+            op.register_kernel(device_type, kernel)
+        _device_types.append(device_type)
+    devices.set_profile(device_type, profile)
+
+
+def _has_own_profile(device_type: str) -> bool:
+    return device_type in devices.BUILT_IN or (device_type == "cpu" and INTERPRETING)
+
+
+def _check_device_type(device_type: str) -> None:
+    if not isinstance(device_type, str) or ":" in device_type or device_type == "meta":
+        raise ValueError(
+            f"enable_triton: device_type must be a type of device such as 'xpu', without an index, "
+            f"got {device_type!r}"
+        )
+    try:
+        torch.device(device_type)
+    except RuntimeError:
+        raise ValueError(
+            f"enable_triton: torch has no device type {device_type!r}; "
+            "import the package that adds it first, such as torch_npu"
+        ) from None
+
+
 def kernel_for(*ops: Op) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Attaches `kernel(results, *arguments)` to the ops, on every device that Triton serves."""
 
@@ -67,14 +104,6 @@ def kernel_for(*ops: Op) -> Callable[[Callable[..., None]], Callable[..., None]]
         return kernel
 
     return attach
-
-
-def serve(device_type: str) -> None:
-    """Runs the Triton kernels for one more type of device."""
-    if device_type not in _device_types:
-        _device_types.append(device_type)
-        for op, kernel in _kernels.items():
-            op.register_kernel(device_type, kernel)
 
 
 def _switchable(kernel: Callable[..., None], portable: Callable[..., None]) -> Callable[..., None]:

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from profiles import KB
 
 pytest.importorskip("triton")
 
@@ -18,8 +19,7 @@ def every_kernel():
     return {x.name for m in modules for x in vars(m).values() if isinstance(x, Kernel)}
 
 
-@pytest.mark.parametrize(("target", "shared_bytes"), [("sm_90", 227 * 1024)])
-def test_every_kernel_compiles_within_the_limits(target, shared_bytes):
+def variants_for(target):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("ahead_of_time.py")
     done = subprocess.run(
@@ -28,5 +28,20 @@ def test_every_kernel_compiles_within_the_limits(target, shared_bytes):
     assert done.returncode == 0, done.stderr[-3000:]
     built = [json.loads(line) for line in done.stdout.splitlines()]
     assert {variant["name"] for variant in built} == every_kernel()
-    assert max(variant["threads"] for variant in built) <= 1024
-    assert max(variant["shared"] for variant in built) <= shared_bytes
+    return built
+
+
+@pytest.mark.parametrize(
+    ("target", "shared_bytes"),
+    [("sm_80", 163 * KB), ("sm_90", 227 * KB), ("sm_100", 227 * KB), ("gfx942", 64 * KB)],
+)
+def test_every_kernel_compiles_within_the_limits(target, shared_bytes):
+    for variant in variants_for(target):
+        assert variant["threads"] <= 1024, variant
+        assert variant["shared"] <= shared_bytes, variant
+
+
+def test_ascend_plans_count_all_that_the_kernels_keep_live():
+    for variant in variants_for("ascend"):
+        assert 0 < variant["live"] <= variant["planned"] <= 0.9 * 192 * KB, variant
+        assert not variant["float64"], variant

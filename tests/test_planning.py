@@ -1,62 +1,118 @@
-"""Plans are valid for any width, and depend on nothing but their arguments."""
+"""Plans stay within their device's limits for any width, and depend only on their arguments."""
+
+from dataclasses import replace
 
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from profiles import KB, PROFILES
 
 pytest.importorskip("triton")
 
-from liger_ops.kernels import planning
-from liger_ops.kernels.device import DeviceProfile
+from liger_ops import DeviceProfile
+from liger_ops.kernels import buffered, planning
+from liger_ops.kernels.tiling import next_power_of_2
 
-PROFILES = [
-    DeviceProfile(cores=132, staging_bytes=227 * 1024, bulk_prefetch=True),
-    DeviceProfile(cores=28, threads_per_core=1536, staging_bytes=99 * 1024),
-    DeviceProfile(cores=304, warp_size=64, max_programs=2**21),
-]
-
-
-def every_plan(profile, width, itemsize):
-    yield planning.norm_forward(profile, width, itemsize)
-    for inputs, sums in [(2, 0), (2, 1), (2, 2), (3, 0), (3, 1)]:
-        yield planning.norm_backward(profile, width, itemsize, inputs, sums)
-    yield planning.blocks(profile, width, itemsize)
-    yield planning.blocks(profile, width, itemsize, True)
-    yield planning.row_sums(profile, width, itemsize)
-    yield planning.partial_sums(profile, width)
-    yield planning.rotary(profile, width, width // 2, itemsize)
-    yield planning.rotary_norm_backward(profile, width, width // 4, itemsize)
-    yield planning.softmax(profile, width, itemsize, True)
-
-
-@settings(max_examples=300)
-@given(
-    profile=st.sampled_from(PROFILES),
-    width=st.integers(1, 300) | st.integers(1, 30000) | st.integers(1, 2**30),
-    itemsize=st.sampled_from([2, 4, 8]),
+HOPPER = PROFILES["sm_90"]
+WIDTHS = st.integers(1, 300) | st.integers(1, 30000) | st.integers(1, 2**30)
+# What a user might register.
+OTHER_PROFILES = st.builds(
+    DeviceProfile,
+    cores=st.integers(1, 400),
+    warp_size=st.sampled_from([1, 16, 32, 64]),
+    max_threads=st.sampled_from([64, 256, 1024]),
+    max_programs=st.integers(1, 2**31 - 1),
+    registers_per_core=st.sampled_from([0, 32768, 131072]),
+    staging_bytes=st.integers(0, 256 * KB),
+    bulk_prefetch=st.booleans(),
+    buffer_bytes=st.just(0) | st.integers(41 * KB, 2048 * KB),
+    buffer_margin=st.floats(0.8, 0.9),
+    float64=st.booleans(),
 )
-@example(profile=PROFILES[0], width=1, itemsize=2)
-def test_plans_can_be_compiled_and_launched(profile, width, itemsize):
-    for T in every_plan(profile, width, itemsize):
+
+
+def every_plan(profile, width, itemsize, pairs):
+    """Each plan, with the columns that it holds at once and the values live for each element."""
+
+    def norm(T, values):
+        return T, T.piece if T.stream else T.piece * T.pieces, values
+
+    def heads(T, values):
+        rest = width - 2 * pairs
+        rest = rest and min(next_power_of_2(rest), planning.widest_head(profile))
+        return T, T.heads * (2 * T.piece + rest), values
+
+    yield norm(planning.norm_forward(profile, width, itemsize), buffered.NORM_FORWARD)
+    for inputs, sums in [(2, 0), (2, 1), (2, 2), (3, 0), (3, 1)]:
+        T = planning.norm_backward(profile, width, itemsize, inputs, sums)
+        yield norm(T, buffered.NORM_BACKWARD)
+    yield heads(planning.rotary(profile, width, pairs, itemsize), buffered.ROTARY)
+    if width <= planning.widest_head(profile):
+        T = planning.rotary_norm_backward(profile, width, pairs, itemsize)
+        assert T.piece >= pairs, "qk_norm_rope holds a whole head"
+        assert planning.rotary(profile, width, pairs, itemsize).piece >= pairs
+        yield heads(T, buffered.ROTARY_NORM_BACKWARD)
+    for T, values in [
+        (planning.blocks(profile, width, itemsize), buffered.BLOCKS),
+        (planning.blocks(profile, width, itemsize, True), buffered.BLOCKS),
+        (planning.blocks(profile, width, itemsize, vectors=4), buffered.BLOCKS),
+        (planning.row_sums(profile, width, itemsize), buffered.ROW_SUMS),
+        (planning.partial_sums(profile, width), buffered.PARTIAL_SUMS),
+        (planning.softmax(profile, width, itemsize, False), buffered.SOFTMAX),
+        (planning.softmax(profile, width, itemsize, True), buffered.SOFTMAX),
+    ]:
+        yield T, T.piece, values
+
+
+@pytest.mark.parametrize("name", [*PROFILES, "any other"])
+@settings(max_examples=200)
+@given(data=st.data(), width=WIDTHS, itemsize=st.sampled_from([2, 4, 8]))
+def test_no_plan_exceeds_its_budget_or_its_grid(name, data, width, itemsize):
+    profile = PROFILES.get(name) or data.draw(OTHER_PROFILES)
+    pairs = data.draw(st.just(width // 2) | st.integers(0, width // 2))
+    for T, columns, values in every_plan(profile, width, itemsize, pairs):
+        threads = T.warps * profile.warp_size
         assert all(n.bit_count() == 1 for n in (T.piece, T.rows, T.warps)), T
-        assert T.warps * profile.warp_size <= profile.max_threads, T
+        assert threads <= profile.max_threads, T
         assert 1 <= T.programs(2**40) <= profile.max_programs, T
+        assert T.registers * threads <= profile.registers_per_core, T
+        # The loads of two inputs or more are staged.
+        staged = (T.stages - 1) * 2 * T.rows * T.piece * (1 if T.stream else T.pieces) * itemsize
+        assert staged <= profile.staging_bytes, T
         assert not T.prefetch or profile.bulk_prefetch, T
         assert not T.reread or T.rows == 1, T
+        if profile.buffer_bytes:
+            live = T.rows * columns * values * (8 if profile.float64 else 4)
+            assert live <= T.live_bytes <= profile.buffer_margin * profile.buffer_bytes, T
+
+
+@given(width=WIDTHS)
+def test_ascend_launches_no_more_programs_than_vector_cores(width):
+    for T, _, _ in every_plan(DeviceProfile.ascend(40), width, 2, width // 2):
+        assert T.programs(10**6) == 40
+
+
+def test_a_larger_buffer_takes_larger_tiles():
+    small = PROFILES["ascend"]
+    large = replace(small, buffer_bytes=4 * small.buffer_bytes)
+    assert planning.blocks(large, 128, 2).rows == 4 * planning.blocks(small, 128, 2).rows
+    assert planning.norm_forward(small, 8192, 2).stream
+    assert not planning.norm_forward(large, 8192, 2).stream
 
 
 @given(width=st.integers(1, 100000), sums=st.integers(0, 2))
 def test_the_norms_scratch_is_bounded_by_the_programs(width, sums):
-    T = planning.norm_backward(PROFILES[0], width, 2, 2, sums)
-    assert T.programs(10**6) == T.programs(10**9) <= 12 * PROFILES[0].cores
+    for profile in PROFILES.values():
+        T = planning.norm_backward(profile, width, 2, 2, sums)
+        assert T.programs(10**6) == T.programs(10**9) <= 12 * profile.cores
 
 
 @pytest.mark.parametrize("width", [768, 1152, 2560, 3584, 5120, 7168, 18432, 20000])
 def test_rows_are_not_padded_to_a_power_of_two(width):
-    T = planning.norm_forward(PROFILES[0], width, 2)
+    T = planning.norm_forward(HOPPER, width, 2)
     assert width <= T.piece * T.pieces <= 1.2 * width
 
 
 def test_a_row_too_wide_for_int32_columns_raises():
     with pytest.raises(NotImplementedError, match="at most 2"):
-        planning.norm_forward(PROFILES[0], 2**31, 2)
+        planning.norm_forward(HOPPER, 2**31, 2)

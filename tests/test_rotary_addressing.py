@@ -5,9 +5,10 @@ import torch
 
 tl = pytest.importorskip("triton.language")
 
+from liger_ops.devices import profile_of  # noqa: E402
 from liger_ops.kernels import planning, rotary_math  # noqa: E402
-from liger_ops.kernels.device import profile_of  # noqa: E402
 from liger_ops.kernels.launch import kernel  # noqa: E402
+from liger_ops.kernels.tiling import head_groups  # noqa: E402
 
 
 @kernel
@@ -19,5 +20,5 @@ def _batch_of_tile(BATCH, tile, n_rows, seq, T: tl.constexpr, HEADS: tl.constexp
 def test_rows_past_2_to_the_31(kernels, device):
     T = planning.rotary(profile_of(device), 2, 1, 2)
     batch = torch.zeros(1, dtype=torch.int64, device=device)
-    _batch_of_tile(device, 1, (batch, 2**32 // T.rows, 2**33, 2**20), T, planning.head_groups(1, T))
+    _batch_of_tile(device, 1, (batch, 2**32 // T.rows, 2**33, 2**20), T, head_groups(1, T))
     assert batch.item() == 2**12

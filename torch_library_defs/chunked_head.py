@@ -22,7 +22,7 @@ from .softmax_rows import LossOptions, RowGrads, RowMath, RowStats, class_weight
 MAX_ROUNDINGS = 8
 # GEMMs run best on whole tiles, and on rows that start on a cache line.
 _TOKEN_TILE = 256
-_CLASS_TILE = 64
+CLASS_TILE = 64
 # From this ratio on, scaling x and dx costs clearly less than another pass over the logits.
 _CLASSES_PER_CHANNEL = 48
 
@@ -151,7 +151,7 @@ class ChunkedHead:
 
     def _block_tokens(self, classes: int, budget: int, math: RowMath) -> int:
         per_logit = self.x.element_size() + math.temporaries * self.wide.itemsize
-        most = max(budget // (_round_up(classes, _CLASS_TILE) * per_logit), 1)
+        most = max(budget // (_round_up(classes, CLASS_TILE) * per_logit), 1)
         if self.tokens <= most:
             return max(self.tokens, 1)
         tile = _TOKEN_TILE if most >= _TOKEN_TILE else 1
@@ -162,7 +162,7 @@ class ChunkedHead:
     def _blocks(self, classes: slice, budget: int, math: RowMath) -> Iterator[tuple[slice, Tensor]]:
         count = classes.stop - classes.start
         step = self._block_tokens(count, budget, math)
-        buffer = self.x.new_empty((step, _round_up(count, _CLASS_TILE)))[:, :count]
+        buffer = self.x.new_empty((step, _round_up(count, CLASS_TILE)))[:, :count]
         transposed = self.weight[classes].t()
         for start in range(0, self.tokens, step):
             tokens = slice(start, min(start + step, self.tokens))
@@ -179,8 +179,8 @@ class ChunkedHead:
 
     def _slab_classes(self) -> int:
         most = max(self.budget // 2 // max(self.weight.shape[1] * self.wide.itemsize, 1), 1)
-        whole_tiles = _CLASS_TILE <= most < self.options.classes
-        return most // _CLASS_TILE * _CLASS_TILE if whole_tiles else most
+        whole_tiles = CLASS_TILE <= most < self.options.classes
+        return most // CLASS_TILE * CLASS_TILE if whole_tiles else most
 
     def _needs_slabs(self, grads: HeadGrads) -> bool:
         classes = self.options.classes

@@ -13,8 +13,8 @@ from torch_library_defs.gradients import Gradients
 from torch_library_defs.softmax_rows import LossOptions, RowGrads, RowMath, RowStats
 
 from ..backend import kernel_for
+from ..devices import profile_of
 from . import planning, unnormalized_rows
-from .device import profile_of
 from .elementwise import launch_elementwise
 from .launch import dense, kernel
 from .rows import all_contiguous, as_rows, block_count, load_block, locate_block, store_block

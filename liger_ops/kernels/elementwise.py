@@ -7,8 +7,8 @@ from torch import Tensor
 
 from torch_library_defs.precision import compute_dtype
 
+from ..devices import profile_of
 from . import planning
-from .device import profile_of
 from .launch import TRITON_DTYPES, Kernel
 from .rows import as_rows, block_tiles, elementwise_width
 

@@ -14,8 +14,8 @@ import torch_library_defs as defs
 from torch_library_defs.precision import compute_dtype
 
 from ..backend import kernel_for
+from ..devices import profile_of
 from . import planning
-from .device import profile_of
 from .launch import TRITON_DTYPES, asserting_kernel, kernel
 from .rows import (
     as_rows,
@@ -26,6 +26,7 @@ from .rows import (
     row_pointers,
     store_block,
 )
+from .tiling import ceil_div
 
 SPAN = tl.constexpr(16)
 
@@ -143,7 +144,7 @@ def backward(
     sorted_keys, order = keys.sort(stable=True)
     every_row = torch.arange(table_rows + 1, dtype=keys.dtype, device=device)
     run_starts = torch.searchsorted(sorted_keys, every_row)
-    spans = grad.new_empty((planning.ceil_div(keys.numel(), SPAN.value), width), dtype=wide)
+    spans = grad.new_empty((ceil_div(keys.numel(), SPAN.value), width), dtype=wide)
     T = planning.row_sums(profile_of(device), width, grad.itemsize)
     skipped = defs.embedding.padding_row(padding_idx, table_rows)
     sources = ((spans,), as_rows(grad), order)

@@ -9,11 +9,11 @@ through `triton.compile`, specialised only on what is stated here:
 | tensor | pointer | dtype, alignment |
 | an operand: `(tensor, strides, sizes)` | pointer, int64s, counts | dtype, their common alignment |
 | int | a count: int32, or int64 from 2**30 | that type |
-| float | float64 | nothing |
+| float | float64, or float32 on a device without it | nothing |
 | None | None | |
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import is_dataclass, replace
 from typing import Any
 
@@ -24,8 +24,8 @@ from torch import Tensor
 from triton.compiler import ASTSource
 
 from ..backend import INTERPRETING
-from .device import DeviceProfile
-from .planning import Tiling
+from ..devices import DeviceProfile
+from .tiling import VECTOR_BYTES, Tiling
 
 _TYPE_NAMES = {
     torch.float16: "fp16",
@@ -39,7 +39,6 @@ TRITON_DTYPES = {torch.float32: tl.float32, torch.float64: tl.float64}
 
 # Below this, a count leaves room in int32 for the tile that overhangs it.
 _NARROW_COUNT = 2**30
-_VECTOR_BYTES = 16
 _STRIDES = slice(1, 4)
 
 _variants: dict[tuple[Any, ...], "_Variant"] = {}
@@ -59,7 +58,7 @@ def describe(args: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
         if kind is tuple:
             tensor = arg[0]
             address = tensor.data_ptr()
-            bits = address | _VECTOR_BYTES
+            bits = address | VECTOR_BYTES
             if len(arg) == 1:
                 kinds.append((tensor.dtype, bits & -bits, 1, False))
                 values.append((address,))
@@ -77,7 +76,7 @@ def describe(args: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
             values.append(arg)
         else:
             address = arg.data_ptr()
-            bits = address | _VECTOR_BYTES
+            bits = address | VECTOR_BYTES
             kinds.append((arg.dtype, bits & -bits))
             values.append(address)
     return tuple(kinds), values
@@ -108,18 +107,31 @@ class Kernel:
             self.function[(programs,)](*args, T, *constants)
             return programs
         index = device.index
+        if device.type != "cuda":
+            # Other vendors' launchers differ inside, so these take Triton's public way.
+            with torch.accelerator.device_index(index):
+                variant, values = self._variant(device, args, T, constants)
+                programs = min(programs, variant.most_programs)
+                variant.compiled[(programs, 1, 1)](*values, T, *constants)
+            return programs
         if torch._C._cuda_getDevice() != index:
             # Triton loads and launches on the current device.
             with torch.cuda.device(index):
                 return self(device, tiles, args, T, *constants)
-        kinds, values = describe(args)
-        key = (self, index, kinds, T, constants)
-        variant = _variants.get(key)
-        if variant is None:
-            variant = _variants[key] = _Variant(self.compile(kinds, T, constants), T)
+        variant, values = self._variant(index, args, T, constants)
         programs = min(programs, variant.most_programs)
         variant.launch(programs, torch._C._cuda_getCurrentRawStream(index), values, T, constants)
         return programs
+
+    def _variant(
+        self, where: Hashable, args: Sequence[Any], T: Tiling, constants: tuple[Any, ...]
+    ) -> tuple["_Variant", list[Any]]:
+        kinds, values = describe(args)
+        key = (self, where, kinds, T, constants)
+        variant = _variants.get(key)
+        if variant is None:
+            variant = _variants[key] = _Variant(self.compile(kinds, T, constants), T)
+        return variant, values
 
     def compile(
         self, kinds: Sequence[Any], T: Tiling, constants: Sequence[Any], target: Any = None
@@ -133,7 +145,7 @@ class Kernel:
                 types.append("constexpr")
                 fixed[(at,)] = None
             elif isinstance(kind, str):
-                types.append(kind)
+                types.append("fp32" if kind == "fp64" and not T.profile.float64 else kind)
             elif len(kind) == 2:
                 types.append(f"*{_TYPE_NAMES[kind[0]]}")
                 attributes[(at,)] = [["tt.divisibility", kind[1]]]
@@ -148,16 +160,22 @@ class Kernel:
             fixed[(len(types),)] = _ConstantFields(value) if is_dataclass(value) else value
             types.append("constexpr")
         signature = dict(zip(self.function.arg_names, types, strict=True))
-        # Triton compiles device asserts only in debug mode, which also adds overflow checks.
-        options = {"num_warps": T.warps, "debug": self.asserts, "sanitize_overflow": False}
-        if T.registers:
-            options["maxnreg"] = T.registers
         source = ASTSource(self.function, signature, fixed, attributes)
-        compiled = triton.compile(source, target=target, options=options)
+        compiled = triton.compile(source, target=target, options=self._options(T))
         if T.stages > 1 and compiled.metadata.shared > T.profile.staging_bytes:
             # A plan only estimates what the pipeline holds, and mixed dtypes can need more.
             return self.compile(kinds, replace(T, stages=1), constants, target)
         return compiled
+
+    def _options(self, T: Tiling) -> dict[str, Any]:
+        # Triton compiles device asserts only in debug mode, which also adds overflow checks.
+        options: dict[str, Any] = {"debug": self.asserts, "sanitize_overflow": False}
+        if T.registers:
+            options["maxnreg"] = T.registers
+        options.update(T.profile.launch_options, num_warps=T.warps)
+        if options.get("grf_mode") == "large":
+            options["grf_mode"] = "256"  # its name in Intel's Triton from 3.6 on
+        return options
 
 
 class _ConstantFields:
@@ -202,11 +220,12 @@ def _profiler_attached() -> bool:
 
 def _resident_programs(compiled: Any, warps: int, profile: DeviceProfile) -> int:
     """How many programs a core holds at once. More would wait their turn, leaving a ragged end."""
-    threads = warps * profile.warp_size
-    # A warp takes its registers, in eights for each thread, from one quarter of the core's.
-    per_warp = -(-max(compiled.n_regs, 1) // 8) * 8 * profile.warp_size
-    resident_warps = profile.registers_per_core // 4 // per_warp * 4
-    fits = min(profile.threads_per_core // threads, resident_warps // warps)
+    fits = profile.threads_per_core // (warps * profile.warp_size)
+    if profile.registers_per_core:
+        # A warp takes its registers, in eights for each thread, from one quarter of the core's.
+        per_warp = -(-max(compiled.n_regs, 1) // 8) * 8 * profile.warp_size
+        resident_warps = profile.registers_per_core // 4 // per_warp * 4
+        fits = min(fits, resident_warps // warps)
     if profile.staging_bytes:  # of which each program pays a kilobyte on top of its own
         fits = min(fits, (profile.staging_bytes + 1024) // (compiled.metadata.shared + 1024))
     return max(fits, 1)

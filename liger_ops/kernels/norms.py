@@ -7,8 +7,8 @@ from torch_library_defs.gradients import Gradients
 from torch_library_defs.precision import compute_dtype
 
 from ..backend import kernel_for
+from ..devices import profile_of
 from . import norm_backward, norm_forward, planning
-from .device import profile_of
 from .launch import TRITON_DTYPES, dense
 from .partial_sums import PartialSums
 from .rows import as_rows

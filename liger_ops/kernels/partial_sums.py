@@ -10,8 +10,8 @@ from torch import Tensor
 
 from . import planning
 from .launch import kernel
-from .planning import Tiling
 from .rows import load_piece, tile_rows
+from .tiling import Tiling
 
 
 @kernel

@@ -1,78 +1,15 @@
 """Chooses tile shapes and launch settings from a row's width and the device's profile.
 
-No plan depends on the number of rows, so new batch sizes compile nothing.
+No plan depends on the number of rows, so new batch sizes compile nothing. The rules here are for
+GPUs; `buffered.py` has those for a core that works in one buffer.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache
 
-from .device import DeviceProfile
-
-VECTOR_BYTES = 16
-MAX_WIDTH = 2**30
-WIDEST_HEAD_PIECE = 512
-
-
-@dataclass(frozen=True, eq=False)
-class Tiling:
-    """A program works on `rows` rows at a time, in `pieces` pieces of `piece` columns.
-
-    Plans are cached, so they compare by identity. Triton's disk cache keys on their repr.
-    """
-
-    profile: DeviceProfile = field(repr=False)
-    width: int
-    piece: int
-    rows: int
-    warps: int
-    # Depth of the software pipeline of the loop over tiles.
-    stages: int = 1
-    # A persistent grid of at most so many programs a core; 0 gives each tile its own program.
-    programs_per_core: int = field(default=0, repr=False)
-    # Read the row again for each pass over it, rather than hold it in registers.
-    reread: bool = False
-    # Loop over the pieces at run time, keeping nothing per column on chip.
-    stream: bool = False
-    prefetch: bool = False
-    # The most heads of one token that a row of a rotary kernel takes.
-    heads: int = 1
-    # The most registers that a thread may use, so that the planned programs fit a core; 0 for any.
-    registers: int = 0
-
-    def __post_init__(self) -> None:
-        # Columns are int32; rows, and so whole tensors, are addressed in int64.
-        if self.width > MAX_WIDTH:
-            raise NotImplementedError(
-                f"liger_ops: the kernels take rows of at most 2**30 elements, got {self.width}"
-            )
-
-    @property
-    def pieces(self) -> int:
-        return ceil_div(self.width, self.piece)
-
-    def row_tiles(self, rows: int) -> int:
-        return ceil_div(rows, self.rows)
-
-    def programs(self, tiles: int) -> int:
-        most = self.programs_per_core * self.profile.cores or tiles
-        return min(tiles, most, self.profile.max_programs)
-
-
-def ceil_div(value: int, divisor: int) -> int:
-    return -(-value // divisor)
-
-
-def next_power_of_2(value: int) -> int:
-    return 1 << max(value - 1, 0).bit_length()
-
-
-@dataclass(frozen=True, eq=False)
-class HeadGroups:
-    """A token's `count` heads, as `groups` rows of `group` heads; the last may be short."""
-
-    count: int
-    group: int
-    groups: int
+from ..devices import DeviceProfile
+from . import buffered
+from .tiling import VECTOR_BYTES, WIDEST_HEAD_PIECE, Tiling, ceil_div, next_power_of_2, snug_piece
 
 
 def _warps(threads: int, profile: DeviceProfile) -> int:
@@ -105,6 +42,8 @@ def _pipelined(T: Tiling, tile_bytes: int) -> Tiling:
 
 @cache
 def norm_forward(profile: DeviceProfile, width: int, itemsize: int) -> Tiling:
+    if profile.buffer_bytes:
+        return buffered.norm(profile, width, buffered.NORM_FORWARD)
     row_bytes = width * itemsize
     if row_bytes > 65536:
         piece, warps = 32768 // itemsize, _warps(1024, profile)
@@ -120,6 +59,8 @@ def norm_backward(
     profile: DeviceProfile, width: int, itemsize: int, inputs: int, sums: int
 ) -> Tiling:
     """For a kernel that reads `inputs` tensors and keeps `sums` running sums for each column."""
+    if profile.buffer_bytes:
+        return buffered.norm(profile, width, buffered.NORM_BACKWARD)
     row_bytes = width * itemsize
     # As many vectors of each tensor as a thread's 255 registers hold.
     per_row = _threads_for(row_bytes, 6 if inputs + sums <= 3 else 5)
@@ -138,7 +79,7 @@ def norm_backward(
 
 def _reread_rows(profile: DeviceProfile, width: int, itemsize: int, sums: int) -> Tiling:
     """The sums fill most of a core's registers; fewer threads leave each more to work with."""
-    threads = 256 if sums == 2 else 512
+    threads = min(256 if sums == 2 else 512, profile.max_threads)
     return replace(
         _whole_rows(profile, width, itemsize, threads, threads),
         programs_per_core=1,
@@ -162,10 +103,10 @@ def blocks(
     profile: DeviceProfile, width: int, itemsize: int, persistent: bool = False, vectors: int = 2
 ) -> Tiling:
     """For kernels whose columns are independent: a tile is one piece of some rows."""
+    if profile.buffer_bytes:
+        return buffered.blocks(profile, width)
     elements = 128 * vectors * VECTOR_BYTES // itemsize
-    piece = min(next_power_of_2(width), elements)
-    while piece > 128 and -width % piece > width // 16:
-        piece //= 2
+    piece = snug_piece(width, elements)
     per_core = 16 if persistent else 0
     warps = _warps(128, profile)
     return Tiling(profile, width, piece, elements // piece, warps, programs_per_core=per_core)
@@ -174,6 +115,8 @@ def blocks(
 @cache
 def row_sums(profile: DeviceProfile, width: int, itemsize: int) -> Tiling:
     """For adding up a list of rows, `rows` of them in flight and a vector for each thread."""
+    if profile.buffer_bytes:
+        return buffered.row_sums(profile, width)
     vector = VECTOR_BYTES // itemsize
     piece = min(next_power_of_2(width), 256 * vector)
     return Tiling(profile, width, piece, 4, _warps(piece // vector, profile))
@@ -182,13 +125,23 @@ def row_sums(profile: DeviceProfile, width: int, itemsize: int) -> Tiling:
 @cache
 def partial_sums(profile: DeviceProfile, width: int) -> Tiling:
     """Narrow, tall tiles: there are few columns to share among the cores, and latency is all."""
+    if profile.buffer_bytes:
+        return buffered.partial_sums(profile, width)
     piece = min(max(next_power_of_2(width // profile.cores + 1) // 2, 8), 64)
     return Tiling(profile, width, piece, 8192 // piece, _warps(256, profile))
 
 
 @cache
+def widest_head(profile: DeviceProfile) -> int:
+    """The widest head that a program holds whole."""
+    return buffered.widest_head(profile) if profile.buffer_bytes else WIDEST_HEAD_PIECE
+
+
+@cache
 def rotary(profile: DeviceProfile, head_size: int, pairs: int, itemsize: int) -> Tiling:
     """A piece is that many of a head's pairs. Four pairs of four heads for each thread."""
+    if profile.buffer_bytes:
+        return buffered.rotary(profile, head_size, pairs, buffered.ROTARY)
     piece = min(next_power_of_2(pairs or head_size), WIDEST_HEAD_PIECE)
     # The channels that pass through are a tile of as many rows.
     rows = max(512 // max(piece, next_power_of_2(head_size) // 4), 1)
@@ -200,14 +153,10 @@ def rotary(profile: DeviceProfile, head_size: int, pairs: int, itemsize: int) ->
 def rotary_norm_backward(
     profile: DeviceProfile, head_size: int, pairs: int, itemsize: int
 ) -> Tiling:
+    if profile.buffer_bytes:
+        return buffered.rotary(profile, head_size, pairs, buffered.ROTARY_NORM_BACKWARD)
     T = rotary(profile, head_size, pairs, itemsize)
     return replace(T, rows=T.rows * (2 if itemsize == 2 else 1), heads=2, programs_per_core=8)
-
-
-@cache
-def head_groups(count: int, T: Tiling) -> HeadGroups:
-    groups = ceil_div(count, T.heads)
-    return HeadGroups(count, ceil_div(count, groups or 1), groups)
 
 
 @cache
@@ -216,6 +165,8 @@ def softmax(profile: DeviceProfile, width: int, itemsize: int, twice: bool) -> T
 
     A row that is walked twice gets a whole core, so that more of it is in cache the second time.
     """
+    if profile.buffer_bytes:
+        return buffered.softmax(profile, width)
     vector = VECTOR_BYTES // itemsize
     lanes = min(next_power_of_2(ceil_div(width, vector)), 2048 if twice else 1024)
     prefetch = twice and profile.bulk_prefetch and width > 3 * lanes * vector

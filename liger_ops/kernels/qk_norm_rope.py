@@ -16,13 +16,14 @@ from torch_library_defs.gradients import Gradients
 from torch_library_defs.precision import compute_dtype
 
 from ..backend import kernel_for
+from ..devices import profile_of
 from . import norm_math, norms, planning, rotary, rotary_math
-from .device import profile_of
 from .launch import TRITON_DTYPES, dense, kernel
 from .norm_backward import store_column_sums
 from .partial_sums import PartialSums
 from .rotary import HeadResults, as_heads, as_table
 from .rotary_math import Rotation
+from .tiling import Tiling, head_groups
 
 
 @triton.jit
@@ -252,7 +253,7 @@ class _Call:
 
     def __init__(
         self,
-        plan: Callable[..., planning.Tiling],
+        plan: Callable[..., Tiling],
         q: Tensor,
         k: Tensor,
         q_weight: Tensor | None,
@@ -264,15 +265,15 @@ class _Call:
         casting_mode: str,
         heads_dim: int,
     ) -> None:
-        head_size, pairs = q.shape[3], cos.shape[-1] // 2
+        head_size, pairs, profile = q.shape[3], cos.shape[-1] // 2, profile_of(q.device)
         self.sides = ((q, q_weight), (k, k_weight))
         self.norm_options, self.heads_dim = (eps, offset, casting_mode), heads_dim
         self.tables = (cos, sin, heads_dim, False)
-        self.fits = head_size <= planning.WIDEST_HEAD_PIECE and q.numel() > 0 and k.numel() > 0
+        self.fits = head_size <= planning.widest_head(profile) and q.numel() > 0 and k.numel() > 0
         if not self.fits:
             return
-        self.T = T = plan(profile_of(q.device), head_size, pairs, q.itemsize)
-        heads = [planning.head_groups(x.shape[heads_dim], T) for x in (q, k)]
+        self.T = T = plan(profile, head_size, pairs, q.itemsize)
+        heads = [head_groups(x.shape[heads_dim], T) for x in (q, k)]
         seq = q.shape[3 - heads_dim]
         rows = [q.shape[0] * seq * side.groups for side in heads]
         self.tiles = T.row_tiles(rows[0]) + T.row_tiles(rows[1])
@@ -280,7 +281,7 @@ class _Call:
         inputs = (as_heads(q, heads_dim), as_heads(k, heads_dim), dense(q_weight), dense(k_weight))
         scalars = (*rows, seq, eps, offset or None)
         self.args = (*inputs, as_table(cos), as_table(sin), *scalars)
-        rotation = Rotation(pairs, rest=rotary.rest_piece(head_size, pairs))
+        rotation = Rotation(pairs, rest=rotary.rest_piece(q, pairs))
         self.constants = (rotation, *heads, TRITON_DTYPES[self.wide])
 
 

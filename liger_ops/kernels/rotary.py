@@ -19,12 +19,13 @@ from torch_library_defs.op import Op
 from torch_library_defs.precision import compute_dtype
 
 from ..backend import kernel_for
+from ..devices import profile_of
 from . import planning
 from . import rotary_math as math
-from .device import profile_of
 from .launch import TRITON_DTYPES, kernel
 from .rotary_math import Rotation
 from .rows import Operand
+from .tiling import head_groups, next_power_of_2
 
 
 @triton.jit
@@ -141,9 +142,9 @@ class HeadResults:
                 result.copy_(operand[0])
 
 
-def rest_piece(head_size: int, pairs: int) -> int:
-    rest = head_size - 2 * pairs
-    return rest and min(planning.next_power_of_2(rest), planning.WIDEST_HEAD_PIECE)
+def rest_piece(q: Tensor, pairs: int) -> int:
+    rest = q.shape[3] - 2 * pairs
+    return rest and min(next_power_of_2(rest), planning.widest_head(profile_of(q.device)))
 
 
 def _launch(
@@ -160,8 +161,8 @@ def _launch(
     if head_size == 0:
         return
     T = planning.rotary(profile_of(q.device), head_size, rotation.pairs, q.itemsize)
-    q_heads = planning.head_groups(0 if results[0] is None else shape[heads_dim], T)
-    k_heads = planning.head_groups(0 if results[1] is None else k.shape[heads_dim], T)
+    q_heads = head_groups(0 if results[0] is None else shape[heads_dim], T)
+    k_heads = head_groups(0 if results[1] is None else k.shape[heads_dim], T)
     q_rows, k_rows = shape[0] * seq * q_heads.groups, shape[0] * seq * k_heads.groups
     outputs = HeadResults(results, heads_dim)
     inputs = (as_heads(q, heads_dim), as_heads(k, heads_dim))
@@ -213,7 +214,7 @@ def rope(
     interleaved: bool,
 ) -> None:
     pairs = cos.shape[-1] // 2
-    rotation = Rotation(pairs, interleaved, interleaved, rest=rest_piece(q.shape[3], pairs))
+    rotation = Rotation(pairs, interleaved, interleaved, rest=rest_piece(q, pairs))
     _launch(results, q, k, (cos, sin), heads_dim, rotation, transposed)
 
 

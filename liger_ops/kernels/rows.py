@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .planning import Tiling
+from .tiling import Tiling
 
 Operand = tuple[Any, ...]
 
