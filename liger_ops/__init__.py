@@ -2,7 +2,7 @@
 
 from torch_library_defs import compile_cache as _compile_cache
 
-from . import backend, nn
+from . import backend, compat, nn
 from .backend import enable_triton, implementation, use_reference
 from .devices import DeviceProfile
 from .functional import (
@@ -34,6 +34,7 @@ __version__ = "0.1.0"
 __all__ = [
     "DeviceProfile",
     "PatchReport",
+    "compat",
     "cross_entropy",
     "embedding",
     "enable_triton",

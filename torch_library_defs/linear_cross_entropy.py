@@ -18,7 +18,7 @@ from . import checks, gradients, softmax_rows
 from . import cross_entropy as loss
 from .chunked_head import ChunkedHead, HeadGrads
 from .op import Composite, Op
-from .precision import compute_dtype
+from .precision import autocasting, compute_dtype
 from .softmax_rows import LossOptions, RowGrads, RowMath, RowStats
 
 NAME = "fused_linear_cross_entropy"
@@ -232,10 +232,9 @@ def _autocast(tensor: Any) -> Any:
     """Cast as `F.linear` would."""
     if tensor is None or not tensor.is_floating_point() or tensor.dtype is torch.float64:
         return tensor
-    device_type = tensor.device.type
-    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
-        return tensor.to(torch.get_autocast_dtype(device_type))
-    return tensor
+    return (
+        tensor.to(torch.get_autocast_dtype(tensor.device.type)) if autocasting(tensor) else tensor
+    )
 
 
 def loss_lse_and_predictions(

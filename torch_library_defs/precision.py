@@ -17,6 +17,11 @@ def promoted(first: Tensor, second: Tensor | None) -> torch.dtype:
     return torch.promote_types(first.dtype, second.dtype)
 
 
+def autocasting(tensor: Tensor) -> bool:
+    kind = tensor.device.type
+    return kind != "meta" and torch.is_autocast_enabled(kind)
+
+
 def rounded(value: Tensor, dtype: torch.dtype) -> Tensor:
     """`value` rounded to `dtype` but kept in its own, with a gradient that is not rounded."""
     if value.dtype is dtype:

@@ -82,8 +82,3 @@ def unobserved(module: nn.Module) -> bool:
 
 def compiling() -> bool:
     return torch.compiler.is_dynamo_compiling()
-
-
-def autocasting(tensor: Tensor) -> bool:
-    kind = tensor.device.type
-    return kind != "meta" and torch.is_autocast_enabled(kind)

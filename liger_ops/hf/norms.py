@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from torch_library_defs import layer_norm, rms_norm
+from torch_library_defs.precision import autocasting
 
 from .. import functional
 from . import guards, probe
@@ -140,7 +141,7 @@ def _arguments(form: NormForm, module: nn.Module, x: Any) -> tuple[Any, ...] | N
         return None
     # Autocast may make PyTorch's own norms return fp32.
     builtin = form.centred or isinstance(module, nn.RMSNorm)
-    if builtin and x.element_size() == 2 and guards.autocasting(x):
+    if builtin and x.element_size() == 2 and autocasting(x):
         return None
     eps = getattr(module, form.eps)
     return (weight, bias, eps) if form.centred else (weight, eps, form.offset, form.casting_mode)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_library_defs import rotary as definitions
+from torch_library_defs.precision import autocasting
 
 from .. import functional
 from . import guards, norms, probe
@@ -111,7 +112,7 @@ def _fits(form: RotaryForm, function: Any, q: Any, k: Any, tables: tuple[Any, ..
     if k.shape[-1] != q.shape[-1] or not table.shape[-2] == q.shape[seq_dim] == k.shape[seq_dim]:
         return False
     # Under autocast the stock code's fp32 results go on to be rounded by attention.
-    return form.casts_back or q.dtype == k.dtype == table.dtype or guards.autocasting(q)
+    return form.casts_back or q.dtype == k.dtype == table.dtype or autocasting(q)
 
 
 def rotate(form: RotaryForm, function: Any, q: Any, k: Any, *tables: Any) -> Any:

@@ -1,0 +1,120 @@
+"""liger-kernel's cross entropy."""
+
+from torch import Tensor, nn
+
+from torch_library_defs.cross_entropy import cross_entropy, loss_and_lse
+
+from .. import functional as ops
+from .options import unsupported
+from .reports import CrossEntropyOutput, Request, Results, loss_or_output, reports
+
+
+class LigerCrossEntropyFunction:
+    @staticmethod
+    def apply(
+        _input: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        ignore_index: int = -100,
+        lse_square_scale: float = 0.0,
+        label_smoothing: float = 0.0,
+        reduction: ops.Reduction = "mean",
+        softcap: float | None = None,
+        return_z_loss: bool = False,
+        return_token_accuracy: bool = False,
+        return_predicted_tokens: bool = False,
+    ) -> Results:
+        request = Request(return_z_loss, return_token_accuracy, return_predicted_tokens)
+        options = (ignore_index, reduction, label_smoothing, softcap, lse_square_scale)
+        if not any(request):
+            return ops.cross_entropy(_input, target, weight, *options), None, None, None
+        loss, lse = loss_and_lse(*cross_entropy.checked((_input, target, weight, *options)))
+        predicted = _input.argmax(-1) if request.predictions else None
+        return loss, *reports(
+            request, lse, predicted, target, ignore_index, reduction, lse_square_scale
+        )
+
+
+def liger_cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    size_average: bool | None = None,
+    ignore_index: int = -100,
+    reduce: bool | None = None,
+    reduction: ops.Reduction = "mean",
+    label_smoothing: float = 0.0,
+    lse_square_scale: float = 0.0,
+    softcap: float | None = None,
+    return_z_loss: bool = False,
+    return_token_accuracy: bool = False,
+    return_predicted_tokens: bool = False,
+) -> Tensor | CrossEntropyOutput:
+    # liger-kernel ignores these two and PyTorch obeys them, so only agreement has one meaning.
+    if reduce is not None and reduce == (reduction == "none"):
+        unsupported("reduce", reduce, f"it contradicts reduction={reduction!r}")
+    if size_average is not None and reduction == ("sum" if size_average else "mean"):
+        unsupported("size_average", size_average, f"it contradicts reduction={reduction!r}")
+    options = (ignore_index, lse_square_scale, label_smoothing, reduction, softcap)
+    request = (return_z_loss, return_token_accuracy, return_predicted_tokens)
+    return loss_or_output(
+        LigerCrossEntropyFunction.apply(input, target, weight, *options, *request)
+    )
+
+
+class LossModule(nn.Module):
+    """The options that the modules of both cross entropies have."""
+
+    def __init__(
+        self,
+        ignore_index: int,
+        lse_square_scale: float,
+        label_smoothing: float,
+        reduction: ops.Reduction,
+        softcap: float | None,
+        request: Request,
+    ) -> None:
+        super().__init__()
+        self.ignore_index, self.reduction = ignore_index, reduction
+        self.lse_square_scale, self.label_smoothing = lse_square_scale, label_smoothing
+        self.softcap = softcap
+        self.return_z_loss, self.return_token_accuracy, self.return_predicted_tokens = request
+
+    def _options(self) -> tuple[int, float, float, ops.Reduction, float | None, bool]:
+        return (
+            self.ignore_index,
+            self.lse_square_scale,
+            self.label_smoothing,
+            self.reduction,
+            self.softcap,
+            self.return_z_loss,
+        )
+
+
+class LigerCrossEntropyLoss(LossModule):
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        ignore_index: int = -100,
+        lse_square_scale: float = 0.0,
+        label_smoothing: float = 0.0,
+        reduction: ops.Reduction = "mean",
+        softcap: float | None = None,
+        return_z_loss: bool = False,
+        return_token_accuracy: bool = False,
+        return_predicted_tokens: bool = False,
+    ) -> None:
+        request = Request(return_z_loss, return_token_accuracy, return_predicted_tokens)
+        super().__init__(
+            ignore_index, lse_square_scale, label_smoothing, reduction, softcap, request
+        )
+        # liger-kernel's state dicts do not hold it.
+        self.register_buffer("weight", weight, persistent=False)
+
+    def forward(self, _input: Tensor, target: Tensor) -> Tensor | CrossEntropyOutput:
+        request = (self.return_token_accuracy, self.return_predicted_tokens)
+        return loss_or_output(
+            LigerCrossEntropyFunction.apply(_input, target, self.weight, *self._options(), *request)
+        )

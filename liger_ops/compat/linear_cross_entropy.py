@@ -1,0 +1,143 @@
+"""liger-kernel's fused linear cross entropy."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_library_defs.cross_entropy import reduce_rows
+from torch_library_defs.linear_cross_entropy import (
+    fused_linear_cross_entropy,
+    loss_lse_and_predictions,
+)
+
+from .. import functional as ops
+from .cross_entropy import LossModule
+from .options import require_triton, unsupported
+from .reports import CrossEntropyOutput, Request, Results, loss_or_output, reports
+
+
+def _scaled_by_probability(
+    x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, *options: Any, predict: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`loss_lse_and_predictions`, with each token weighted by its target's detached probability."""
+    head = (x, weight, target, bias)
+    ce_weight, ignore_index, reduction, smoothing, softcap, z_scale, scale, budget = options
+    losses, lse, predicted = loss_lse_and_predictions(
+        *head, ce_weight, ignore_index, "none", smoothing, softcap, 0.0, scale, budget, predict
+    )
+    surprise = losses.detach()
+    if ce_weight is not None or smoothing:
+        with torch.no_grad():
+            surprise = ops.fused_linear_cross_entropy(
+                *head, None, ignore_index, "none", 0.0, softcap
+            )
+    # The z-loss is the square of lse.
+    losses, lse = losses * (-surprise).exp(), lse * (-0.5 * surprise).exp()
+    loss = reduce_rows(losses, lse, target, ce_weight, ignore_index, reduction, z_scale)
+    return loss, lse, predicted
+
+
+class LigerFusedLinearCrossEntropyFunction:
+    @staticmethod
+    def apply(
+        _input: Tensor,
+        weight: Tensor,
+        target: Tensor,
+        bias: Tensor | None = None,
+        ce_weight: Tensor | None = None,
+        ignore_index: int = -100,
+        lse_square_scale: float = 0.0,
+        label_smoothing: float = 0.0,
+        reduction: ops.Reduction = "mean",
+        softcap: float | None = None,
+        return_z_loss: bool = False,
+        accum_dtype: torch.dtype | None = None,
+        use_token_scaling: bool = False,
+        return_token_accuracy: bool = False,
+        return_predicted_tokens: bool = False,
+        ce_impl: str | None = None,
+        ce_mode: str | None = None,
+        chunk_mem_const: int = 1,
+    ) -> Results:
+        require_triton(ce_impl=ce_impl, ce_mode=ce_mode)
+        if accum_dtype is torch.float64 and weight.dtype is not torch.float64:
+            unsupported("accum_dtype", accum_dtype, "only float64 inputs are summed in it")
+        request = Request(return_z_loss, return_token_accuracy, return_predicted_tokens)
+        bias = None if bias is None else bias.to(weight.dtype)
+        options = (ignore_index, reduction, label_smoothing, softcap, lse_square_scale)
+        given = (_input, weight, target, bias, ce_weight, *options)
+        if not any(request) and not use_token_scaling:
+            return ops.fused_linear_cross_entropy(*given), None, None, None
+        compute: Any = _scaled_by_probability if use_token_scaling else loss_lse_and_predictions
+        arguments = fused_linear_cross_entropy.checked(given)
+        loss, lse, predicted = compute(*arguments, predict=request.predictions)
+        return loss, *reports(
+            request, lse, predicted, target, ignore_index, reduction, lse_square_scale
+        )
+
+
+def liger_fused_linear_cross_entropy(
+    input: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    ce_weight: Tensor | None = None,
+    ignore_index: int = -100,
+    lse_square_scale: float = 0.0,
+    label_smoothing: float = 0.0,
+    reduction: ops.Reduction = "mean",
+    softcap: float | None = None,
+    return_z_loss: bool = False,
+    accum_dtype: torch.dtype | None = None,
+    use_token_scaling: bool = False,
+    return_token_accuracy: bool = False,
+    return_predicted_tokens: bool = False,
+    chunk_mem_const: int = 1,
+) -> Tensor | CrossEntropyOutput:
+    options = (ignore_index, lse_square_scale, label_smoothing, reduction, softcap, return_z_loss)
+    rest = (accum_dtype, use_token_scaling, return_token_accuracy, return_predicted_tokens)
+    given = (input, weight, target, bias, ce_weight, *options, *rest)
+    return loss_or_output(LigerFusedLinearCrossEntropyFunction.apply(*given))
+
+
+class LigerFusedLinearCrossEntropyLoss(LossModule):
+    ce_weight: Tensor | None
+
+    def __init__(
+        self,
+        ce_weight: Tensor | None = None,
+        ignore_index: int = -100,
+        lse_square_scale: float = 0.0,
+        label_smoothing: float = 0.0,
+        reduction: ops.Reduction = "mean",
+        softcap: float | None = None,
+        return_z_loss: bool = False,
+        accum_dtype: torch.dtype | None = None,
+        use_token_scaling: bool = False,
+        return_token_accuracy: bool = False,
+        return_predicted_tokens: bool = False,
+    ) -> None:
+        request = Request(return_z_loss, return_token_accuracy, return_predicted_tokens)
+        super().__init__(
+            ignore_index, lse_square_scale, label_smoothing, reduction, softcap, request
+        )
+        self.register_buffer("ce_weight", ce_weight, persistent=False)
+        self.accum_dtype, self.use_token_scaling = accum_dtype, use_token_scaling
+
+    def forward(
+        self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None
+    ) -> Tensor | CrossEntropyOutput:
+        """The weight comes first, unlike in the function."""
+        return liger_fused_linear_cross_entropy(
+            _input,
+            lin_weight,
+            target,
+            bias,
+            self.ce_weight,
+            *self._options(),
+            self.accum_dtype,
+            self.use_token_scaling,
+            self.return_token_accuracy,
+            self.return_predicted_tokens,
+        )

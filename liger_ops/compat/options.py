@@ -1,0 +1,31 @@
+"""Reads liger-kernel's spellings of options, and refuses those that have no counterpart here."""
+
+from typing import Any, NoReturn
+
+from ..functional import CastingMode
+
+_CASTING_MODES: dict[str | int, CastingMode] = {
+    "none": "none",
+    "llama": "llama",
+    "gemma": "gemma",
+    -1: "none",
+    0: "llama",
+    1: "gemma",
+}
+
+
+def casting_mode_of(mode: str | int) -> CastingMode:
+    if mode not in _CASTING_MODES:
+        raise ValueError(f"casting_mode must be one of {tuple(_CASTING_MODES)}, got {mode!r}")
+    return _CASTING_MODES[mode]
+
+
+def unsupported(name: str, value: Any, instead: str) -> NoReturn:
+    raise NotImplementedError(f"liger_ops.compat: {name}={value!r} is not supported; {instead}")
+
+
+def require_triton(**choices: str | None) -> None:
+    """For the options that pick one of liger-kernel's implementations."""
+    for name, choice in choices.items():
+        if choice not in (None, "triton", "nvidia-triton", "default"):
+            unsupported(name, choice, "there is one implementation, so pass None")

@@ -1,0 +1,105 @@
+"""liger-kernel's rotary embeddings. These bring its shapes of tables to those of the ops."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from .. import functional as ops
+
+Pair = tuple[Tensor, Tensor]
+
+
+def _for_channels(table: Tensor, rotary_dim: int) -> Tensor:
+    """A table of another width holds one angle for each pair, in its first columns."""
+    if table.shape[-1] == rotary_dim:
+        return table
+    if 2 * table.shape[-1] < rotary_dim:
+        raise ValueError(
+            f"rope: rotary_dim={rotary_dim} needs tables of at least {rotary_dim // 2} columns, "
+            f"got {table.shape[-1]}"
+        )
+    return table[..., : rotary_dim // 2].tile(2)
+
+
+def liger_rope(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    position_ids: Tensor | None = None,
+    unsqueeze_dim: int = 1,
+    rotary_dim: int | None = None,
+) -> Pair:
+    """Row s of the tables serves position s of q and k; `position_ids` is not read."""
+    if rotary_dim is not None:
+        if rotary_dim % 2 or not 0 < rotary_dim <= q.shape[-1]:
+            raise ValueError(
+                f"rope: rotary_dim must be even and lie in [2, {q.shape[-1]}], got {rotary_dim}"
+            )
+        cos, sin = _for_channels(cos, rotary_dim), _for_channels(sin, rotary_dim)
+    # Other ranks are left for the op to refuse.
+    seq = q.shape[1 if unsqueeze_dim == 2 else 2] if q.dim() == 4 else None
+    if seq is not None and cos.dim() >= 2 and cos.shape[-2] > seq:
+        if position_ids is not None:
+            raise NotImplementedError(
+                "liger_ops.compat: position_ids does not pick rows of longer tables; "
+                "index cos and sin with it first"
+            )
+        cos, sin = cos[..., :seq, :], sin[..., :seq, :]
+    return ops.rope(q, k, cos, sin, unsqueeze_dim)
+
+
+liger_rotary_pos_emb = liger_rope
+
+
+def liger_rotary_pos_emb_gpt_oss(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:
+    """The tables are half as wide as a head."""
+    return liger_rope(q, k, cos, sin, rotary_dim=q.shape[-1])
+
+
+def liger_rotary_pos_emb_vision(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:
+    """For `[S, H, D]`, with tables `[S, D]`."""
+    q, k = ops.rope(q[None], k[None], cos, sin, unsqueeze_dim=2)
+    return q[0], k[0]
+
+
+def liger_qwen2vl_mrope(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    mrope_section: Sequence[int],
+    unsqueeze_dim: int = 1,
+) -> Pair:
+    return ops.qwen2vl_mrope(q, k, cos, sin, mrope_section, unsqueeze_dim)
+
+
+liger_multimodal_rotary_pos_emb = liger_qwen2vl_mrope
+
+
+def liger_llama4_text_rotary_pos_emb(xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> Pair:
+    """Besides the op's tables, takes those with an axis for heads: `[S, 1, ·]`, `[B, S, 1, ·]`."""
+    shape = freqs_cis.shape
+    has_heads_axis = len(shape) == 4 or (len(shape) == 3 and shape[0] == xq.shape[1])
+    if has_heads_axis and shape[-2] == 1:
+        freqs_cis = freqs_cis.squeeze(-2)
+    return ops.llama4_rope(xq, xk, freqs_cis)
+
+
+def liger_llama4_vision_rotary_pos_emb(query: Tensor, key: Tensor, freqs_ci: Tensor) -> Pair:
+    # The model computes this table once, and it is no buffer, so it stays behind on the CPU.
+    return liger_llama4_text_rotary_pos_emb(query, key, freqs_ci.to(query.device))
+
+
+class LigerRopeFunction:
+    apply = staticmethod(liger_rope)
+
+
+class LigerQwen2VLMRopeFunction:
+    apply = staticmethod(liger_qwen2vl_mrope)
+
+
+class LigerLlama4RopeFunction:
+    @staticmethod
+    def apply(q: Tensor, k: Tensor, freqs_cis: Tensor, BLOCK_SIZE: int | None = None) -> Pair:
+        return liger_llama4_text_rotary_pos_emb(q, k, freqs_cis)
