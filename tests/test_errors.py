@@ -61,6 +61,25 @@ def test_tensors_on_two_devices_raise(op, device):
             op.function(**{**arguments, name: x.to(other)})
 
 
+@each_op()
+def test_a_missing_tensor_is_named(op, device):
+    arguments = op.sample(Maker(device))
+    for argument in op.raw.default._schema.arguments:
+        if str(argument.type) == "Tensor":
+            with pytest.raises(TypeError, match=f"^{op.name}: {argument.name} must be a tensor"):
+                op.function(**{**arguments, argument.name: None})
+
+
+@each_op("rms_norm", "poly_norm", "qk_norm_rope", "cross_entropy", "fused_linear_cross_entropy")
+def test_an_option_that_wants_a_gradient_raises(op, device):
+    arguments, trained = op.sample(Maker(device)), torch.tensor(0.5, requires_grad=True)
+    options = [a.name for a in op.raw.default._schema.arguments if "float" in str(a.type)]
+    assert options
+    for name in options:
+        with pytest.raises(TypeError, match=f"^{op.name}: {name} must be a number"):
+            op.function(**{**arguments, name: trained})
+
+
 def out_of_range(name, device, index):
     """The standard sample with one index just outside its table, at the end `index` names."""
     arguments = OP[name].sample(Maker(device))

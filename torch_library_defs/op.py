@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from . import compile_cache, eager_dispatch
-from .checks import ArgumentError
+from .checks import ArgumentError, reject
 
 NAMESPACE = "liger"
 LIBRARY = torch.library.Library(NAMESPACE, "FRAGMENT")
@@ -42,6 +42,9 @@ class Signature:
         self.argument_names = tuple(argument.name for argument in parsed.arguments)
         self.check = check
         self._defaults = tuple(argument.default_value for argument in parsed.arguments)
+        types = [str(argument.type) for argument in parsed.arguments]
+        self._required_tensors = tuple(at for at, kind in enumerate(types) if kind == "Tensor")
+        self._floats = tuple(at for at, kind in enumerate(types) if "float" in kind)
 
     def with_defaults(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """The dispatcher drops trailing arguments that equal their defaults."""
@@ -50,10 +53,22 @@ class Signature:
     def checked(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         args = self.with_defaults(args)
         try:
+            for at in self._required_tensors:
+                if args[at] is None:
+                    reject(self.argument_names[at], "be a tensor", None, TypeError)
             self.check(*args)
         except ArgumentError as error:
             raise error.for_op(self.public_name) from None
         return args
+
+    def refuse_trained_options(self, args: tuple[Any, ...]) -> None:
+        """The dispatcher would turn such a tensor into a float, and its gradient would be lost."""
+        for at in self._floats:
+            if at < len(args) and isinstance(args[at], Tensor) and args[at].requires_grad:
+                raise TypeError(
+                    f"{self.public_name}: {self.argument_names[at]} must be a number, got a tensor "
+                    "that requires grad; options get no gradient, so apply it to an input instead"
+                )
 
 
 class Op(Signature):
@@ -104,6 +119,7 @@ class Op(Signature):
         eager_dispatch.install(LIBRARY, self)
 
     def __call__(self, *args: Any) -> Any:
+        self.refuse_trained_options(args)
         if in_forward_ad():
             return self.decomposed(*args)
         return self.overload(*args)
@@ -198,6 +214,7 @@ class Composite(Signature):
         self.overload = getattr(getattr(torch.ops, NAMESPACE), self.name).default
 
     def __call__(self, *args: Any) -> Any:
+        self.refuse_trained_options(args)
         return self.overload(*args)
 
     def decomposed(self, *args: Any) -> Any:
