@@ -112,7 +112,7 @@ def embedding(weight, indices, padding_idx=None):
 
 def _divide(total, count):
     """A mean that is 0, with zero gradients, when nothing was counted."""
-    return total / torch.where(count == 0, 1, count)
+    return total / torch.where(count == 0, 1, count) * (count != 0)
 
 
 def tvd(p, q, shift_labels=None, reduction="batchmean", ignore_index=-100):

@@ -280,3 +280,11 @@ def test_defaults_agree_with_torch(backend, device):
     expected = F.cross_entropy(F.linear(x, weight), target)
     torch.testing.assert_close(liger_ops.fused_linear_cross_entropy(x, weight, target), expected)
     torch.testing.assert_close(formulas.fused_linear_cross_entropy(x, weight, target), expected)
+
+
+@each_op("cross_entropy", "fused_linear_cross_entropy")
+def test_a_mean_over_targets_of_no_weight_is_zero_under_smoothing(op, backend, device):
+    arguments = op.sample(Maker(device), label_smoothing=0.2)
+    arguments[op.class_weights][arguments["target"].clamp(min=0)] = 0
+    for wanted in (None, list(arguments)[:1]):
+        assert not any(value.any() for value in run(op.function, arguments, None, wanted).values())

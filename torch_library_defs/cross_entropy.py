@@ -71,7 +71,7 @@ def reduction_scales(
         total = sharded.kept_weight(class_weight.to(dtype), safe, kept)
     else:
         total = torch.where(kept, softmax_rows.pick(class_weight.to(dtype), safe), 0).sum()
-    return torch.where(total == 0, 1, total).reciprocal(), per_row
+    return torch.where(total == 0, torch.inf, total).reciprocal(), per_row
 
 
 def scaled_total(
