@@ -26,37 +26,32 @@ class Activation(NamedTuple):
     kind: Any
     # The class of the module that was probed, or the function itself.
     probed: Any
-    # The module's plain attributes at the time, such as nn.GELU's `approximate`.
-    settings: tuple[tuple[str, Any], ...]
+    settings: probe.Settings
 
 
 def _recognise(activation: Any) -> Activation | None:
-    function, probed, settings = activation, activation, {}
+    function, probed = activation, activation
+    settings: probe.Settings = ()
     if isinstance(activation, nn.Module):
         holds_state = activation._modules or activation._parameters or activation._buffers
         if holds_state or getattr(activation, "inplace", False):
             return None
         function, probed = partial(type(activation).forward, activation), type(activation)
-        settings = {
-            name: value
-            for name, value in vars(activation).items()
-            if isinstance(value, (str, int, float)) and name != "training" and name[0] != "_"
-        }
+        settings = probe.settings(activation)
     elif inspect.ismethod(activation):  # a probe must not disturb the object behind it
         return None
     with probe.probing():
         inputs = [probe.sample(2, 3, 16, dtype=torch.float64) * size for size in (2, 30, 1e4)]
         for kind, ours in _ACTIVATIONS.items():
             if all(probe.agree(function, ours, x, tolerance=1e-8) for x in inputs):
-                return Activation(kind, probed, tuple(settings.items()))
+                return Activation(kind, probed, settings)
     return None
 
 
 def gated(form: Activation, *, activation: Any, gate: Any, up: Any) -> Any:
     if isinstance(activation, nn.Module):
         same = type(activation) is form.probed and guards.unobserved(activation)
-        for name, value in form.settings:
-            same = same and getattr(activation, name) == value
+        same = same and probe.still_has(activation, form.settings)
     else:
         same = activation is form.probed
     supported = guards.ordinary(gate, up) or guards.alike_sharded((gate, up), (), 0)

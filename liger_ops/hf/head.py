@@ -133,9 +133,16 @@ def _token_loss(
         )
     reduction: Any = "mean" if num_items_in_batch is None else "sum"
 
+    def target_for(rows: Tensor) -> Tensor:
+        if labels.numel() != rows.numel() // rows.shape[-1]:
+            raise ValueError(
+                f"labels must hold one for each of the tokens {tuple(rows.shape[:-1])}, "
+                f"got shape {tuple(labels.shape)}"
+            )
+        return labels.to(rows.device).reshape(rows.shape[:-1])
+
     def of_logits(built: Tensor) -> Tensor:
-        target = labels.to(built.device).reshape(built.shape[:-1])
-        return functional.cross_entropy(built, target, None, ignore_index, reduction)
+        return functional.cross_entropy(built, target_for(built), None, ignore_index, reduction)
 
     def of_head(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         softcap, scale = logits.outer, logits.scale
@@ -145,7 +152,7 @@ def _token_loss(
         return functional.fused_linear_cross_entropy(
             x,
             weight,
-            labels.to(x.device).reshape(x.shape[:-1]),
+            target_for(x),
             bias,
             ignore_index=ignore_index,
             reduction=reduction,
@@ -303,7 +310,7 @@ def add_to(plan: Plan) -> None:
         method.replace(name, method.call(returned, name))
     plan.head = head
     hooked = "" if _only_places_weights(head) else ", once the hooks on the head are removed"
-    plan.replaced("loss_head", f"fused_linear_cross_entropy{hooked}")
+    plan.replaced("loss_head", f"fused_linear_cross_entropy in training mode{hooked}")
 
 
 def make_head(plan: Plan) -> None:

@@ -37,6 +37,8 @@ class NormForm(NamedTuple):
     casting_mode: Any = "gemma"
     # Whether the result's dtype is the op's when the input's and the weight's differ.
     mixes_dtypes: bool = True
+    # The module's other plain attributes when it was probed.
+    settings: probe.Settings = ()
 
 
 _forms: dict[Hashable, NormForm | None] = {}
@@ -103,11 +105,17 @@ def _with_rounding(
 
 def _probe(module: nn.Module, parameters: dict[str, Tensor]) -> NormForm | None:
     epsilons = [k for k, v in vars(module).items() if type(v) is float and 0 < v <= 0.01]
-    width = next((tensor.shape[0] for tensor in parameters.values()), 24)
+    shapes = [
+        *(tensor.shape for tensor in parameters.values()),
+        vars(module).get("normalized_shape"),
+    ]
+    width = shapes[0][-1] if isinstance(shapes[0], tuple) else 24
     for eps, names in itertools.product(epsilons, map(list, itertools.permutations(parameters))):
         weight, bias = [*names, None, None][:2]
         for centred, offset in ((False, 0.0), (False, 1.0), (True, 0.0)):
-            form = NormForm(centred, eps, weight, bias, offset)
+            form = NormForm(
+                centred, eps, weight, bias, offset, settings=probe.settings(module, eps)
+            )
             if (centred or bias is None) and _matches(module, form, names, width):
                 return _with_rounding(module, form, names, width)
     return None
@@ -122,7 +130,8 @@ def recognise(module: Any) -> NormForm | None:
         return None
     inherited = vars(nn.Module())
     settings = {k: v for k, v in vars(module).items() if k not in inherited and k[:6] != "_liger"}
-    key = (stock_class(module), *parameters, *shapes, repr(settings))
+    stock = stock_class(module)
+    key = (stock, stock.forward, *parameters, *shapes, repr(settings))
     if key not in _forms:
         with probe.probing():
             _forms[key] = _probe(module, dict(parameters))
@@ -131,6 +140,8 @@ def recognise(module: Any) -> NormForm | None:
 
 def _arguments(form: NormForm, module: nn.Module, x: Any) -> tuple[Any, ...] | None:
     """The op's arguments after x, or None if this call is one for the stock code."""
+    if not probe.still_has(module, form.settings):
+        return None
     weight = None if form.weight is None else getattr(module, form.weight)
     bias = None if form.bias is None else getattr(module, form.bias)
     if not (guards.ordinary(x, weight, bias) or guards.alike_sharded((x,), (weight, bias), 1)):
@@ -217,6 +228,8 @@ def add_to(plan: Plan) -> None:
     if form is not None:
         plan.add_members(form, partial(_members, plan.stock, form))
         plan.replaced("norms", "layer_norm" if form.centred else "rms_norm")
+    elif isinstance(plan.module, nn.RMSNorm) and plan.module.eps is None:
+        plan.left("norms", "its eps is None, which follows the input's dtype")
     elif plan.stock.__name__.endswith(("Norm", "NormGated")):
         plan.left("norms", "it is not rms_norm or layer_norm over the last dimension")
     else:

@@ -21,6 +21,8 @@ _RULES = {
 
 def _plan(module: nn.Module, options: dict[str, bool]) -> Plan:
     plan = Plan(module, options)
+    if plan.stock.__module__.startswith(("liger_ops.nn", "liger_ops.compat.")):
+        return plan  # it runs the ops already
     for kind, add_to in _RULES.items():
         if options.get(kind):
             add_to(plan)

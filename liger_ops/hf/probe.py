@@ -6,9 +6,29 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torch_library_defs.op import as_tuple
+
+Settings = tuple[tuple[str, Any], ...]
+
+
+def settings(module: nn.Module, *but: str) -> Settings:
+    """The plain attributes that a probe's verdict rests on, such as nn.GELU's `approximate`."""
+    return tuple(
+        (name, value)
+        for name, value in vars(module).items()
+        if isinstance(value, (str, int, float))
+        and name not in ("training", *but)
+        and name[0] != "_"
+    )
+
+
+def still_has(module: nn.Module, probed: Settings) -> bool:
+    for name, value in probed:  # noqa: SIM110  (a generator would slow every call)
+        if getattr(module, name, None) != value:
+            return False
+    return True
 
 
 @contextlib.contextmanager

@@ -219,3 +219,6 @@ def test_a_parametrised_weight(path, order):
     assert f"{path}.parametrizations.weight.original" in compare(patched, stock, batch()).values
     liger_ops.unpatch(patched)
     assert not compare(patched, stock, batch()).ops
+    for model in (stock, patched):
+        torch.nn.utils.parametrize.remove_parametrizations(model.get_submodule(path), "weight")
+    assert f"{path}.weight" in compare(patched, stock, batch()).values

@@ -155,3 +155,10 @@ def test_resizing_the_vocabulary_after_the_patch(tied):
     inputs = batch()
     inputs["input_ids"][:, 3] = inputs["labels"][:, 3] = VOCAB + 4
     assert {HEAD, "embedding"} <= compare(patched, stock, inputs).ops
+
+
+def test_labels_of_another_length_are_named():
+    _, patched = pair("llama")
+    tokens = batch()["input_ids"]
+    with pytest.raises(ValueError, match="labels must hold one for each of the tokens"):
+        patched(input_ids=tokens, labels=tokens[:, 1:])

@@ -259,3 +259,42 @@ def test_a_forward_without_source_is_left_and_reported():
     report, ops = _patch_and_compare(type("Typed", (Gated,), {"forward": names["forward"]}))
     assert not ops
     assert ["no source" in entry.detail for entry in report.left] == [True]
+
+
+class GainNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.eps, self.gain = nn.Parameter(torch.ones(8)), 1e-6, 1.0
+
+    def forward(self, x):
+        return self.gain * F.rms_norm(x, (8,), self.weight, self.eps)
+
+
+def test_a_setting_of_a_norm_changed_after_the_patch():
+    norm, x = GainNorm(), torch.randn(2, 8)
+    assert liger_ops.patch(norm).replaced
+    before, norm.gain = norm(x), 2.0
+    torch.testing.assert_close(norm(x), 2 * before)
+
+
+def test_a_norm_whose_class_got_another_forward_is_probed_again(monkeypatch):
+    assert liger_ops.patch(GainNorm()).replaced
+    forward = GainNorm.forward
+    monkeypatch.setattr(GainNorm, "forward", lambda self, x: 2 * forward(self, x))
+    with pytest.warns(UserWarning, match="nothing"):
+        assert liger_ops.patch(GainNorm()).left
+
+
+def test_pytorchs_norms_without_a_weight_or_an_epsilon():
+    model = nn.Sequential(nn.RMSNorm(8, 1e-6, False), nn.LayerNorm(8, 1e-5, False), nn.RMSNorm(8))
+    x = torch.randn(2, 8)
+    expected, report = model(x), liger_ops.patch(model)
+    assert [entry.detail for entry in report.replaced] == ["rms_norm", "layer_norm"]
+    assert "eps is None" in report.left[0].detail
+    torch.testing.assert_close(model(x), expected)
+
+
+def test_the_librarys_own_modules_are_not_reported():
+    own = (liger_ops.nn.Embedding(4, 8), liger_ops.nn.SwiGLUMLP(8, 8), liger_ops.nn.PolyNorm())
+    model = nn.Sequential(*own, liger_ops.compat.LigerRMSNorm(8), nn.LayerNorm(8))
+    assert [entry.path for entry in liger_ops.patch(model, strict=True).replaced] == ["4"]
