@@ -4,7 +4,7 @@ import importlib.util
 import os
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -23,10 +23,18 @@ _device_types: list[str] = [] if not HAS_TRITON else ["cuda", "cpu"] if INTERPRE
 _kernels: dict[Op, Callable[..., None]] = {}
 
 # Not thread-local: autograd runs backward on threads of its own.
-_reference = os.environ.get("LIGER_OPS_REFERENCE", "0") not in ("", "0")
+_reference = os.environ.get("LIGER_OPS_REFERENCE", "").lower() not in (
+    "",
+    "0",
+    "false",
+    "no",
+    "off",
+)
+# A decorator would be over before the backward pass that it was meant for.
+_NOT_A_DECORATOR = "use_reference is no decorator; put forward and backward in a `with` block"
 
 
-class use_reference:  # noqa: N801  (used as a function, like torch.no_grad)
+class use_reference:  # noqa: N801  (used as a function)
     """Runs the PyTorch references instead of the Triton kernels, in the whole process.
 
     Call it to switch for good, or use it in a `with` statement to switch for a while. Compiled
@@ -36,7 +44,13 @@ class use_reference:  # noqa: N801  (used as a function, like torch.no_grad)
 
     def __init__(self, enabled: bool = True) -> None:
         global _reference
-        self._before, _reference = _reference, enabled
+        if callable(enabled):
+            raise TypeError(_NOT_A_DECORATOR)
+        self._before, _reference = _reference, bool(enabled)
+
+    def __call__(self, function: object) -> NoReturn:
+        self.__exit__()
+        raise TypeError(_NOT_A_DECORATOR)
 
     def __enter__(self) -> None:
         pass

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from liger_ops import functional as ops
+from torch_library_defs import tvd
+from torch_library_defs.rms_norm import CASTING_MODES
 
 __all__ = [
     "GEGLUMLP",
@@ -67,7 +69,7 @@ class RMSNorm(nn.RMSNorm):
         offset: float = 0.0,
         casting_mode: ops.CastingMode = "llama",
     ) -> None:
-        _check_choice("RMSNorm", "casting_mode", casting_mode, ("llama", "gemma", "none"))
+        _check_choice("RMSNorm", "casting_mode", casting_mode, CASTING_MODES)
         if eps is None:
             raise ValueError("RMSNorm: eps must be a number, got None")
         self.offset = offset  # first, because the base class calls reset_parameters
@@ -125,6 +127,8 @@ class PolyNorm(nn.Module):
     def __init__(
         self, eps: float = 1e-6, device: Device = None, dtype: torch.dtype | None = None
     ) -> None:
+        if eps >= 1:  # the other norms take their width first
+            raise ValueError(f"PolyNorm: eps must be below 1, got {eps}; it takes no width")
         super().__init__()
         self.eps = eps
         self.weight = nn.Parameter(torch.empty(3, device=device, dtype=dtype))
@@ -246,7 +250,7 @@ class TVDLoss(nn.Module):
         reduction: Literal["none", "sum", "batchmean", "mean"] = "batchmean",
         ignore_index: int = -100,
     ) -> None:
-        _check_choice("TVDLoss", "reduction", reduction, ("none", "sum", "batchmean", "mean"))
+        _check_choice("TVDLoss", "reduction", reduction, tvd.REDUCTIONS)
         super().__init__()
         self.reduction = reduction
         self.ignore_index = ignore_index
@@ -276,7 +280,8 @@ class _CrossEntropy(nn.Module):
         self.lse_square_scale = lse_square_scale
 
     def extra_repr(self) -> str:
-        return f"reduction={self.reduction!r}, ignore_index={self.ignore_index}"
+        names = ("reduction", "ignore_index", "label_smoothing", "softcap", "lse_square_scale")
+        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
 
 class CrossEntropyLoss(_CrossEntropy):
@@ -355,3 +360,6 @@ class FusedLinearCrossEntropyLoss(_CrossEntropy):
             self.logit_scale,
             self.memory_budget,
         )
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, logit_scale={self.logit_scale}"

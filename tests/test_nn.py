@@ -165,3 +165,13 @@ def test_embedding_refuses_what_it_lacks(option):
     setattr(module, option, 1)
     with pytest.raises(NotImplementedError, match=option):
         module(torch.tensor([0]))
+
+
+def test_poly_norm_refuses_a_width():
+    with pytest.raises(ValueError, match="takes no width"):
+        liger_ops.nn.PolyNorm(4096)
+
+
+def test_a_loss_prints_the_options_that_change_it():
+    text = repr(liger_ops.nn.FusedLinearCrossEntropyLoss(softcap=30.0, logit_scale=0.5))
+    assert "softcap=30.0" in text and "logit_scale=0.5" in text

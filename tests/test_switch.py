@@ -37,6 +37,14 @@ def test_switch_as_a_plain_call(kernels, device):
     assert liger_ops.implementation(device) != "reference"
 
 
+def test_switch_as_a_decorator_raises_and_stays_off(kernels, device):
+    with pytest.raises(TypeError, match="no decorator"):
+        liger_ops.use_reference(print)
+    with pytest.raises(TypeError, match="no decorator"):
+        liger_ops.use_reference()(print)
+    assert liger_ops.implementation(device) != "reference"
+
+
 @pytest.fixture
 def interpreter(kernels, device):
     """The class whose `run` launches a kernel in Triton's interpreter."""
