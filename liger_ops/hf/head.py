@@ -1,184 +1,28 @@
-"""Carries a loss head's logits, unbuilt, from the head to `self.loss_function`."""
+"""Finds the way from a loss head to `self.loss_function`, and sends unbuilt logits along it."""
 
 import ast
 import copy
 import inspect
 from functools import partial
-from types import MethodType
 from typing import Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 
-from torch_library_defs.sharded import is_sharded
-
-from .. import functional
-from . import guards
 from .classes import stock_class
 from .plan import Plan
 from .source import Method, assigned_name, mentions
-
-_MARK = "_liger_head"
-
-
-class Unbuilt(NamedTuple):
-    """`scale * head(x)`, or `outer * tanh(scale * head(x))` once `outer` is set."""
-
-    head: nn.Module
-    x: Tensor
-    scale: float = 1.0
-    outer: float | None = None
-
-    def build(self) -> Tensor:
-        logits = self.head(self.x) * self.scale
-        return logits if self.outer is None else torch.tanh(logits) * self.outer
-
-
-def head_members(stock: Any) -> dict[str, Any]:
-    def forward(self: nn.Linear, input: Tensor, liger_loss: Any = None) -> Tensor:
-        """The loss runs in here so that FSDP's and accelerate's hooks have the weight in place."""
-        if liger_loss is None:
-            return stock.forward(self, input)
-        return liger_loss(input, self.weight, self.bias)
-
-    return {"forward": forward, _MARK: True}
-
-
-def _only_places_weights(head: nn.Module) -> bool:
-    """Whether every hook on the head is one that does not read the logits."""
-    if guards.has_global_or_backward_hooks(head):
-        return False
-    for hook in (*head._forward_pre_hooks.values(), *head._forward_hooks.values()):
-        # Modules that FSDP shards as a group have functions for hooks, not methods.
-        owner = type(hook.__self__) if isinstance(hook, MethodType) else hook
-        if not (getattr(owner, "__module__", None) or "").startswith("torch.distributed.fsdp"):
-            return False
-    if not guards.forward_is_replaced(head):
-        return True
-    return type(head.__dict__.get("_hf_hook")).__name__ == "AlignDevicesHook"
-
-
-def _can_wait(head: Any) -> bool:
-    if hasattr(type(head), _MARK):
-        return _only_places_weights(head)
-    # A head that came after the patch, as `resize_token_embeddings` makes one.
-    return type(head) is nn.Linear and guards.unobserved(head)
-
-
-def _shifts(loss_function: Any) -> bool | None:
-    """Whether one of transformers' own token losses shifts its labels; None for any other loss."""
-    from transformers.loss import loss_utils
-
-    if loss_function is loss_utils.ForCausalLMLoss:
-        return True
-    return False if loss_function is loss_utils.ForMaskedLMLoss else None
-
-
-def project(model: nn.Module, head: Any, x: Any, for_loss: bool) -> Any:
-    if (
-        for_loss
-        and model.training
-        and _can_wait(head)
-        and (guards.ordinary(x) or guards.alike_sharded((x,), (head.weight, head.bias), 1))
-        and _shifts(model.loss_function) is not None
-    ):
-        return Unbuilt(head, x)
-    return head(x)
-
-
-def multiplied(logits: Any, factor: Any, divide: bool) -> Any:
-    if isinstance(logits, Unbuilt):
-        if isinstance(factor, (int, float)) and factor > 0:
-            factor = 1 / factor if divide else factor
-            if logits.outer is None:
-                return Unbuilt(logits.head, logits.x, logits.scale * factor, None)
-            return Unbuilt(logits.head, logits.x, logits.scale, logits.outer * factor)
-        logits = logits.build()
-    return logits / factor if divide else logits * factor
-
-
-def squashed(logits: Any) -> Any:
-    if isinstance(logits, Unbuilt):
-        if logits.outer is None:
-            return Unbuilt(logits.head, logits.x, logits.scale, 1.0)
-        logits = logits.build()
-    return torch.tanh(logits)
-
-
-def widened(logits: Any) -> Any:
-    return logits if isinstance(logits, Unbuilt) else logits.float()
-
-
-def returned(logits: Any) -> Any:
-    return None if isinstance(logits, Unbuilt) else logits
-
-
-def _token_loss(
-    shifts: bool,
-    /,
-    logits: Any,
-    labels: Tensor,
-    vocab_size: int,
-    num_items_in_batch: Any = None,
-    ignore_index: int = -100,
-    shift_labels: Tensor | None = None,
-    **ignored: Any,
-) -> Tensor:
-    if shifts:
-        labels = (
-            F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
-            if shift_labels is None
-            else shift_labels
-        )
-    reduction: Any = "mean" if num_items_in_batch is None else "sum"
-
-    def target_for(rows: Tensor) -> Tensor:
-        if labels.numel() != rows.numel() // rows.shape[-1]:
-            raise ValueError(
-                f"labels must hold one for each of the tokens {tuple(rows.shape[:-1])}, "
-                f"got shape {tuple(labels.shape)}"
-            )
-        return labels.to(rows.device).reshape(rows.shape[:-1])
-
-    def of_logits(built: Tensor) -> Tensor:
-        return functional.cross_entropy(built, target_for(built), None, ignore_index, reduction)
-
-    def of_head(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        softcap, scale = logits.outer, logits.scale
-        if not (guards.ordinary(weight, bias) or is_sharded(x)):
-            built = F.linear(x, weight, bias) * scale
-            return of_logits(built if softcap is None else torch.tanh(built) * softcap)
-        return functional.fused_linear_cross_entropy(
-            x,
-            weight,
-            target_for(x),
-            bias,
-            ignore_index=ignore_index,
-            reduction=reduction,
-            softcap=softcap,
-            logit_scale=scale if softcap is None else scale * softcap,
-        )
-
-    if not isinstance(logits, Unbuilt):
-        loss: Any = of_logits(logits)
-    elif hasattr(type(logits.head), _MARK):
-        loss = logits.head(logits.x, liger_loss=of_head)
-    else:
-        head: Any = logits.head
-        loss = of_head(logits.x, head.weight, head.bias)
-    if is_sharded(loss):
-        loss = loss.full_tensor()
-    if isinstance(num_items_in_batch, Tensor):
-        num_items_in_batch = num_items_in_batch.to(loss.device)
-    return loss if num_items_in_batch is None else loss / num_items_in_batch
-
-
-def loss(loss_function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    logits, shifts = args[0] if args else kwargs["logits"], _shifts(loss_function)
-    if shifts is not None and (isinstance(logits, Unbuilt) or guards.ordinary(logits)):
-        return _token_loss(shifts, *args, **kwargs)
-    return loss_function(*args, **kwargs)
+from .unbuilt import (
+    MARK,
+    head_members,
+    loss,
+    multiplied,
+    only_places_weights,
+    project,
+    returned,
+    shifts_labels,
+    squashed,
+    widened,
+)
 
 
 def _tests_only_arguments(method: Method, test: ast.expr) -> bool:
@@ -267,7 +111,7 @@ def _find_route(method: Method) -> _Route | str:
 def _objection(plan: Plan, head: Any) -> str | None:
     if not isinstance(head, nn.Linear) or stock_class(head).forward is not nn.Linear.forward:
         return f"its head is a {type(head).__module__}.{type(head).__name__}, not a plain nn.Linear"
-    if _shifts(getattr(plan.module, "loss_function", None)) is None:
+    if shifts_labels(getattr(plan.module, "loss_function", None)) is None:
         return "it has a loss_function of its own"
     return None
 
@@ -309,9 +153,9 @@ def add_to(plan: Plan) -> None:
     for name in route.in_results:
         method.replace(name, method.call(returned, name))
     plan.head = head
-    hooked = "" if _only_places_weights(head) else ", once the hooks on the head are removed"
+    hooked = "" if only_places_weights(head) else ", once the hooks on the head are removed"
     plan.replaced("loss_head", f"fused_linear_cross_entropy in training mode{hooked}")
 
 
 def make_head(plan: Plan) -> None:
-    plan.add_members(_MARK, partial(head_members, plan.stock))
+    plan.add_members(MARK, partial(head_members, plan.stock))
