@@ -44,7 +44,7 @@ def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def _flat(rows: _Rows, tokens: slice = slice(None)) -> _Rows:
+def flat_rows(rows: _Rows, tokens: slice = slice(None)) -> _Rows:
     parts = (None if part is None else part.reshape(-1)[tokens] for part in rows)
     return type(rows)._make(parts)
 
@@ -89,7 +89,7 @@ class ChunkedHead:
     def statistics(self, stats: RowStats, predicted: Tensor | None) -> None:
         for tokens, logits in self._blocks(self.all_classes, self.budget, self.math):
             self._predict(predicted, tokens, logits)
-            self.math.forward(_flat(stats, tokens), logits, self.target[tokens], self.options)
+            self.math.forward(flat_rows(stats, tokens), logits, self.target[tokens], self.options)
 
     def statistics_and_gradients(
         self,
@@ -109,7 +109,7 @@ class ChunkedHead:
 
         def to_gradient(tokens: slice, logits: Tensor, first_class: int) -> Tensor | None:
             self._predict(predicted, tokens, logits)
-            block, target = _flat(stats, tokens), self.target[tokens]
+            block, target = flat_rows(stats, tokens), self.target[tokens]
             return self.math.forward_backward_(
                 block, logits, target, self.options, scales, lse_square_scale, may_scale_rows
             )
@@ -120,26 +120,29 @@ class ChunkedHead:
         self._sweep(grads._replace(weight=None), self.all_classes, to_gradient)
         self._sweep_slabs(grads, RowGrads.of_total(stats, scales, lse_square_scale))
 
-    def gradients(self, grads: HeadGrads, rows: RowGrads) -> None:
-        """From the statistics of an earlier pass, building the logits again."""
+    def gradients(self, results: tuple[Tensor | None, ...], rows: RowGrads) -> None:
+        """Of x, weight, bias and the class weights, building the logits again."""
+        grads = HeadGrads(*results[:3])
         if self._needs_slabs(grads):
             self._sweep_slabs(grads, rows)
             grads = grads._replace(weight=None)
         if any(grad is not None for grad in grads):
             self._sweep(grads, self.all_classes, self._from_rows(rows))
+        if results[3] is not None:
+            self.class_weight_gradient(results[3], rows)
 
     def class_weight_gradient(self, result: Tensor, rows: RowGrads) -> None:
         total = result.new_zeros(result.shape, dtype=self.wide)
         for tokens, logits in self._blocks(self.all_classes, self.budget, RowMath()):
-            block = _flat(rows, tokens)
+            block = flat_rows(rows, tokens)
             total += class_weight_gradient(logits, self.target[tokens], block, self.options)
         result.copy_(total)
 
     def _from_rows(self, rows: RowGrads) -> _ToGradient:
-        rows = _flat(rows)
+        rows = flat_rows(rows)
 
         def to_gradient(tokens: slice, logits: Tensor, first_class: int) -> None:
-            block, target = _flat(rows, tokens), self.target[tokens]
+            block, target = flat_rows(rows, tokens), self.target[tokens]
             self.math.backward_(logits, target, block, self.options, first_class)
 
         return to_gradient

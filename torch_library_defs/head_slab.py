@@ -13,7 +13,7 @@ from torch import Tensor
 from . import checks, gradients, softmax_rows
 from . import cross_entropy as loss
 from . import linear_cross_entropy as head
-from .chunked_head import ChunkedHead, HeadGrads
+from .chunked_head import ChunkedHead, flat_rows
 from .labels import kept_rows
 from .op import Op
 from .precision import compute_dtype
@@ -74,9 +74,9 @@ class _Slab(ChunkedHead):
             if stats.best is not None and stats.predicted is not None:
                 found = logits.gather(1, stats.predicted.view(-1, 1)[tokens])
                 stats.best.view(-1, 1)[tokens] = found
-            self.row_math.forward(_rows(hit, tokens), logits, local[tokens], self.options)
+            self.row_math.forward(flat_rows(hit, tokens), logits, local[tokens], self.options)
             if whole.label_smoothing:
-                self.row_math.forward(_rows(spread, tokens), logits, local[tokens], smoothed)
+                self.row_math.forward(flat_rows(spread, tokens), logits, local[tokens], smoothed)
         mass = owned.to(self.wide) * (1 - whole.label_smoothing)
         if weight is not None:
             mass *= weight[local.clamp(0, count - 1)]
@@ -104,10 +104,6 @@ class _Slab(ChunkedHead):
             if whole.label_smoothing:
                 total[self.own] += surprise.sum(0) * (whole.label_smoothing / whole.classes)
         result.copy_(total)
-
-
-def _rows(stats: RowStats, tokens: slice) -> RowStats:
-    return RowStats(*(part[tokens] for part in stats))
 
 
 def _check(first_class: int, classes: int, x: Tensor, weight: Tensor, *args: Any) -> None:
@@ -149,10 +145,7 @@ def _allocate_backward(*args: Any) -> gradients.Gradients:
 
 def slab_backward_kernel(math: RowMath, results: gradients.Gradients, *args: Any) -> None:
     grad_losses, grad_lse, _, lse, lse_low, *slab_args = args
-    slab, rows = _Slab(math, *slab_args), RowGrads(grad_losses, grad_lse, lse, lse_low)
-    slab.gradients(HeadGrads(*results[:3]), rows)
-    if results[3] is not None:
-        slab.class_weight_gradient(results[3], rows)
+    _Slab(math, *slab_args).gradients(results, RowGrads(grad_losses, grad_lse, lse, lse_low))
 
 
 def _no_reference(*args: Any) -> Any:

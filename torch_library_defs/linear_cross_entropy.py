@@ -19,6 +19,7 @@ from . import cross_entropy as loss
 from .chunked_head import ChunkedHead, HeadGrads
 from .op import Composite, Op
 from .precision import autocasting, compute_dtype
+from .rescale import rescale
 from .softmax_rows import LossOptions, RowGrads, RowMath, RowStats
 
 NAME = "fused_linear_cross_entropy"
@@ -115,10 +116,7 @@ def _allocate_backward(*args: Any) -> gradients.Gradients:
 
 def rows_backward_kernel(math: RowMath, results: gradients.Gradients, *args: Any) -> None:
     grad_losses, grad_lse, _, lse, lse_low, *head_args = args
-    head, rows = _head(math, *head_args), RowGrads(grad_losses, grad_lse, lse, lse_low)
-    head.gradients(HeadGrads(*results[:3]), rows)
-    if results[3] is not None:
-        head.class_weight_gradient(results[3], rows)
+    _head(math, *head_args).gradients(results, RowGrads(grad_losses, grad_lse, lse, lse_low))
 
 
 linear_cross_entropy_rows_backward = Op(
@@ -179,31 +177,6 @@ linear_cross_entropy_total = Op(
 )
 
 
-def _check_rescale(x: Tensor, factor: Tensor) -> None:
-    checks.floating("x", x)
-    checks.gradient("factor", factor, (), x)
-
-
-def _rescale_reference(x: Tensor, factor: Tensor) -> Tensor:
-    return (x.to(compute_dtype(x, factor)) * factor).to(x.dtype)
-
-
-def _rescale_in_pieces(result: Tensor, x: Tensor, factor: Tensor) -> None:
-    pieces = zip(result.view(-1).split(2**20), x.reshape(-1).split(2**20), strict=True)
-    for result_piece, piece in pieces:
-        result_piece.copy_(_rescale_reference(piece, factor))
-
-
-# `x * factor` would round the factor to x's 16 bits first, and an fp32 copy of dW is too large.
-rescale = Op(
-    "rescale(Tensor x, Tensor factor) -> Tensor",
-    check=_check_rescale,
-    allocate=lambda x, factor: x.new_empty(x.shape),
-    reference=_rescale_reference,
-    kernel=_rescale_in_pieces,
-)
-
-
 def _setup_total(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(*(result for result in output[1:] if result is not None))
@@ -220,7 +193,7 @@ def _formula_total(ctx: Any, grad: Tensor | None, *_: Any) -> gradients.Gradient
         found = gradients.differentiate(_total_reference, args, positions, needs, (grad,))
         return gradients.in_positions(ctx, positions, found)
     # Inductor scales in place, or fuses the product into whatever reads it.
-    scaled = _rescale_reference if is_fake(grad) else rescale
+    scaled = rescale.reference if is_fake(grad) else rescale
     found = tuple(scaled(ready[bit], grad) if needs >> bit & 1 else None for bit in range(3))
     return gradients.in_positions(ctx, positions[:3], found)
 

@@ -157,6 +157,6 @@ def _rescale(
         store_block(OUT, block, load_block(X, block, T, ACC) * tl.load(FACTOR).to(ACC), T)
 
 
-@kernel_for(head.rescale)
+@kernel_for(defs.rescale.rescale)
 def rescale(result: Tensor, x: Tensor, factor: Tensor) -> None:
     launch_elementwise(_rescale, (result,), (x,), extra=(factor,))
