@@ -6,11 +6,13 @@ import os
 import runpy
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from doc_samples import ROOT, documented
 
 from liger_ops.__main__ import main
 from liger_ops.bench import cli, steps, table
@@ -208,10 +210,12 @@ def test_mistakes_are_explained(flags, message, monkeypatch, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_loss_curve_example(tmp_path, capsys, reference):
+def test_loss_curve_example(tmp_path, capsys, reference, monkeypatch):
     pytest.importorskip("matplotlib")
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "loss_curve.py"))
-    plot = tmp_path / "curve.png"
-    example["main"](["--steps", "2", "--layers", "1", "--plot", str(plot)])
+    monkeypatch.chdir(tmp_path)
+    # Inductor would take a minute over this model.
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    _, script, *flags = documented("python examples/loss_curve.py")
+    runpy.run_path(str(ROOT / script))["main"]([*flags, "--steps", "2", "--layers", "1"])
     assert float(capsys.readouterr().out.split("largest gap")[1].split()[0]) < 0.02
-    assert plot.read_bytes().startswith(b"\x89PNG")
+    assert Path("loss_curve.png").read_bytes().startswith(b"\x89PNG")

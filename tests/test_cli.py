@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from doc_samples import documented
 
 import liger_ops
 from liger_ops.__main__ import main
@@ -31,7 +32,8 @@ def test_demo_learns_and_tracks_its_twin(capsys, device, tmp_path, request):
     text = tmp_path / "text"
     text.write_text("Sphinx of black quartz, judge my vow. " * 20)
     with liger_ops.use_reference(device.type == "cpu"):  # the interpreter would take minutes
-        assert main(["demo", "--steps", "6", "--text", str(text)]) == 0
+        command = documented("python -m liger_ops demo")[3:]
+        assert main([*command, "--steps", "6", "--text", str(text)]) == 0
     output = capsys.readouterr().out
     assert field("implementation", output) == ("reference" if device.type == "cpu" else "triton")
     assert field("graph breaks", output) == "0"

@@ -5,12 +5,12 @@ import os
 import subprocess
 import sys
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from checks import Recorder
+from doc_samples import ROOT, documented
 from inputs import Maker
 from op_table import OP
 from ranks import Ranks
@@ -37,8 +37,6 @@ from torch.distributed.tensor.parallel import (
 from torch.nn.parallel import DistributedDataParallel
 
 import liger_ops
-
-ROOT = Path(__file__).parent.parent
 
 
 @pytest.fixture(scope="module")
@@ -275,9 +273,11 @@ def test_tensor_and_sequence_parallel_llama(patch_first, fused, backend, two):
 
 
 def test_the_example_starts_with_torchrun():
-    launcher = "torch.distributed.run --nproc-per-node 2 --local-addr 127.0.0.1"
+    # As documented, but meeting on loopback rather than under the machine's name.
+    flags = [word for word in documented("torchrun")[1:] if word != "--standalone"]
+    launcher = "torch.distributed.run --local-addr 127.0.0.1"
     rendezvous = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
-    script = "examples/train_fsdp.py --device cpu --steps 6 --layers 1 --seq 16"
+    script = f"{' '.join(flags)} --device cpu --steps 6 --layers 1 --seq 16"
     paths = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
     done = subprocess.run(
         [sys.executable, "-m", *f"{launcher} {rendezvous} {script}".split()],

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from doc_samples import documented
 
 import liger_ops
 
@@ -22,6 +23,17 @@ def test_eager_step_is_as_documented(name, device):
 @each_family
 def test_compiled_step_is_as_documented(name, device):
     assert table.compiled_cells(FAMILY[name], device) == table.documented()[name][2:]
+
+
+@cpu_only
+def test_the_documented_command_writes_the_table(monkeypatch, tmp_path):
+    assert documented("python -m hf.table")[2] == table.__name__
+    llama, page = table.documented()["llama"], tmp_path / "models.md"
+    page.write_text("Before\n\n| Family | stale |\n\nAfter\n")
+    monkeypatch.setattr(table, "PAGE", page)
+    monkeypatch.setattr(table, "FAMILIES", [FAMILY["llama"]])
+    table.main()
+    assert table.documented() == {"llama": llama} and page.read_text().endswith("\n\nAfter\n")
 
 
 def test_the_table_lists_exactly_these_families():
