@@ -25,7 +25,7 @@ OTHER_PROFILES = st.builds(
     registers_per_core=st.sampled_from([0, 32768, 131072]),
     staging_bytes=st.integers(0, 256 * KB),
     bulk_prefetch=st.booleans(),
-    buffer_bytes=st.just(0) | st.integers(41 * KB, 2048 * KB),
+    buffer_bytes=st.just(0) | st.integers(41 * KB, 2048 * KB) | st.just(2**30),
     buffer_margin=st.floats(0.8, 0.9),
     float64=st.booleans(),
 )
@@ -82,6 +82,7 @@ def test_no_plan_exceeds_its_budget_or_its_grid(name, data, width, itemsize):
         assert not T.prefetch or profile.bulk_prefetch, T
         assert not T.reread or T.rows == 1, T
         if profile.buffer_bytes:
+            assert 4 * T.rows * T.piece <= 2**20, "Triton's largest tensor"
             live = T.rows * columns * values * (8 if profile.float64 else 4)
             assert live <= T.live_bytes <= profile.buffer_margin * profile.buffer_bytes, T
 

@@ -24,6 +24,8 @@ SOFTMAX = 14
 
 # A row's own values, such as its sums, count as so many more columns.
 _ROW_OVERHEAD = 8
+# Triton's tensors hold 2**20 elements at most, and the norms join four tiles into one.
+_LARGEST_TILE = 2**18
 
 
 def _value_bytes(profile: DeviceProfile) -> int:
@@ -33,7 +35,7 @@ def _value_bytes(profile: DeviceProfile) -> int:
 
 def _room(profile: DeviceProfile, values: int) -> int:
     """How many elements fit."""
-    return profile.buffer_budget // (values * _value_bytes(profile))
+    return min(profile.buffer_budget // (values * _value_bytes(profile)), _LARGEST_TILE)
 
 
 def _power_of_2_within(limit: int) -> int:
