@@ -131,6 +131,14 @@ def _llama4_rope(q, k, table):
     return formulas.llama4_rope(q, k, table.view(5, 8))
 
 
+def _reshaped(tensors, change, *names):
+    return lambda m: {n: change(x) if n in names else x for n, x in tensors(m).items()}
+
+
+def _llama4_of_real_pairs(q, k, table):
+    return formulas.llama4_rope(q, k, torch.view_as_complex(table.reshape(5, 8, 2)))
+
+
 def _mlp(activation, gate_scale=1.0, down_scale=1.0):
     def formula(x, gate_proj, up_proj, down_proj):
         gate, up = gate_scale * F.linear(x, gate_proj), F.linear(x, up_proj)
@@ -237,6 +245,30 @@ CALLS = [
     Call("liger_llama4_vision_rotary_pos_emb", _llama4(5, 1, 8), _llama4_rope),
     Call("liger_llama4_vision_rotary_pos_emb", _llama4(1, 5, 1, 8), _llama4_rope),
     *(
+        Call(
+            "LigerLlama4RopeFunction",
+            _reshaped(_llama4(5, 8), real, "freqs_cis"),
+            _llama4_of_real_pairs,
+        )
+        for real in (torch.view_as_real, lambda table: torch.view_as_real(table).flatten(-2))
+    ),
+    Call(
+        "liger_llama4_text_rotary_pos_emb",
+        _reshaped(_llama4(1, 5, 8), lambda table: torch.cat((table, 2 * table), 1), "freqs_cis"),
+        lambda q, k, table: _llama4_rope(q, k, table[:, :5]),
+    ),
+    Call(
+        "liger_rope",
+        _reshaped(_heads(16), lambda table: table[:, None], "cos", "sin"),
+        lambda q, k, cos, sin: formulas.rope(q, k, cos[:, 0], sin[:, 0]),
+    ),
+    Call(
+        "liger_qwen2vl_mrope",
+        _reshaped(_reshaped(_mrope, lambda x: x[:1], "q", "k"), lambda t: t[:, 0], "cos", "sin"),
+        lambda q, k, cos, sin: formulas.qwen2vl_mrope(q, k, cos[:, None], sin[:, None], SECTIONS),
+        (SECTIONS,),
+    ),
+    *(
         Call(name, _mrope, lambda *t: formulas.qwen2vl_mrope(*t, SECTIONS), (SECTIONS,))
         for name in (
             "LigerQwen2VLMRopeFunction",
@@ -285,6 +317,16 @@ CALLS = [
         pick=_loss,
     ),
     Call("liger_cross_entropy", LOGITS, formulas.cross_entropy),
+    Call(
+        "liger_cross_entropy",
+        _reshaped(LOGITS, lambda target: target[:, None], "target"),
+        lambda logits, target: formulas.cross_entropy(logits, target[:, 0]),
+    ),
+    Call(
+        "liger_fused_linear_cross_entropy",
+        _reshaped(HEAD, lambda target: target[:, None], "target"),
+        lambda x, w, target, bias: formulas.fused_linear_cross_entropy(x, w, target[:, 0], bias),
+    ),
     Call(
         "liger_cross_entropy",
         WEIGHTED_LOGITS,

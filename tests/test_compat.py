@@ -138,10 +138,12 @@ def test_mlps_have_the_biases_that_their_config_asks_for():
     torch.testing.assert_close(mlp(x), expected)
 
 
-def test_class_weights_follow_the_module_but_stay_out_of_its_state():
+def test_class_weights_outlast_loading_into_an_empty_module():
     for module in (compat.LigerCrossEntropyLoss, compat.LigerFusedLinearCrossEntropyLoss):
-        loss = module(torch.ones(3)).double()
-        assert [x.dtype for x in loss.buffers()] == [torch.float64] and not loss.state_dict()
+        weights = torch.rand(3)
+        loss = module(weights).bfloat16().to_empty(device="cpu")
+        loss.load_state_dict({})
+        assert getattr(loss, "weight", None) is weights or loss.ce_weight is weights
 
 
 def test_legacy_reduction_flags_that_agree_are_accepted():
@@ -174,9 +176,9 @@ LACKING = {
     "impl": lambda: compat.LigerLayerNorm(8, impl="cutile"),
     "backend": lambda: compat.LigerLayerNorm(8, backend="cutile"),
     "position_ids": lambda: _rope(rows=9, position_ids=torch.arange(4, 9)[None]),
-    "hidden_act": lambda: compat.LigerSwiGLUMLP(config(hidden_act="relu")),
 }
 WRONG = {
+    "hidden_act": lambda: compat.LigerSwiGLUMLP(config(hidden_act="relu")),
     "casting_mode": lambda: compat.LigerRMSNorm(8, casting_mode=2),
     "init_fn": lambda: compat.LigerRMSNorm(8, init_fn="random"),
     "needs its size": lambda: compat.LigerRMSNormForMuseGlimmer(),

@@ -9,6 +9,11 @@ from .options import unsupported
 from .reports import CrossEntropyOutput, Request, Results, loss_or_output, reports
 
 
+def flat_target(target: Tensor, rows: Tensor) -> Tensor:
+    """liger-kernel takes a column of targets too."""
+    return target.squeeze(-1) if target.dim() == rows.dim() == 2 else target
+
+
 class LigerCrossEntropyFunction:
     @staticmethod
     def apply(
@@ -25,6 +30,7 @@ class LigerCrossEntropyFunction:
         return_predicted_tokens: bool = False,
     ) -> Results:
         request = Request(return_z_loss, return_token_accuracy, return_predicted_tokens)
+        target = flat_target(target, _input)
         options = (ignore_index, reduction, label_smoothing, softcap, lse_square_scale)
         if not any(request):
             return ops.cross_entropy(_input, target, weight, *options), None, None, None
@@ -92,8 +98,6 @@ class LossModule(nn.Module):
 
 
 class LigerCrossEntropyLoss(LossModule):
-    weight: Tensor | None
-
     def __init__(
         self,
         weight: Tensor | None = None,
@@ -110,8 +114,8 @@ class LigerCrossEntropyLoss(LossModule):
         super().__init__(
             ignore_index, lse_square_scale, label_smoothing, reduction, softcap, request
         )
-        # liger-kernel's state dicts do not hold it.
-        self.register_buffer("weight", weight, persistent=False)
+        # No buffer: state dicts do not hold it, so nothing would restore it after `to_empty`.
+        self.weight = weight
 
     def forward(self, _input: Tensor, target: Tensor) -> Tensor | CrossEntropyOutput:
         request = (self.return_token_accuracy, self.return_predicted_tokens)

@@ -5,7 +5,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from .. import functional as ops
-from .options import unsupported
 
 
 def liger_swiglu(a: Tensor, b: Tensor) -> Tensor:
@@ -33,8 +32,9 @@ class LigerGELUMulFunction:
 
 
 def _require_silu(config: Any, field: str = "hidden_act") -> None:
-    if getattr(config, field) not in ("silu", "swish"):
-        unsupported(f"config.{field}", getattr(config, field), "this MLP computes 'silu'")
+    activation = getattr(config, field)
+    if activation not in ("silu", "swish"):
+        raise ValueError(f"a SwiGLU MLP needs config.{field} to be 'silu', got {activation!r}")
 
 
 class _GatedMLP(nn.Module):

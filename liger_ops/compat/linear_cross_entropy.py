@@ -12,7 +12,7 @@ from torch_library_defs.linear_cross_entropy import (
 )
 
 from .. import functional as ops
-from .cross_entropy import LossModule
+from .cross_entropy import LossModule, flat_target
 from .options import require_triton, unsupported
 from .reports import CrossEntropyOutput, Request, Results, loss_or_output, reports
 
@@ -64,6 +64,7 @@ class LigerFusedLinearCrossEntropyFunction:
         if accum_dtype is torch.float64 and weight.dtype is not torch.float64:
             unsupported("accum_dtype", accum_dtype, "only float64 inputs are summed in it")
         request = Request(return_z_loss, return_token_accuracy, return_predicted_tokens)
+        target = flat_target(target, _input)
         bias = None if bias is None else bias.to(weight.dtype)
         options = (ignore_index, reduction, label_smoothing, softcap, lse_square_scale)
         given = (_input, weight, target, bias, ce_weight, *options)
@@ -102,8 +103,6 @@ def liger_fused_linear_cross_entropy(
 
 
 class LigerFusedLinearCrossEntropyLoss(LossModule):
-    ce_weight: Tensor | None
-
     def __init__(
         self,
         ce_weight: Tensor | None = None,
@@ -122,7 +121,7 @@ class LigerFusedLinearCrossEntropyLoss(LossModule):
         super().__init__(
             ignore_index, lse_square_scale, label_smoothing, reduction, softcap, request
         )
-        self.register_buffer("ce_weight", ce_weight, persistent=False)
+        self.ce_weight = ce_weight
         self.accum_dtype, self.use_token_scaling = accum_dtype, use_token_scaling
 
     def forward(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from .. import functional as ops
@@ -37,6 +38,8 @@ def liger_rope(
                 f"rope: rotary_dim must be even and lie in [2, {q.shape[-1]}], got {rotary_dim}"
             )
         cos, sin = _for_channels(cos, rotary_dim), _for_channels(sin, rotary_dim)
+    if cos.dim() == 4:
+        cos, sin = cos.squeeze(unsqueeze_dim), sin.squeeze(unsqueeze_dim)
     # Other ranks are left for the op to refuse.
     seq = q.shape[1 if unsqueeze_dim == 2 else 2] if q.dim() == 4 else None
     if seq is not None and cos.dim() >= 2 and cos.shape[-2] > seq:
@@ -71,6 +74,8 @@ def liger_qwen2vl_mrope(
     mrope_section: Sequence[int],
     unsqueeze_dim: int = 1,
 ) -> Pair:
+    if cos.dim() == 3:
+        cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
     return ops.qwen2vl_mrope(q, k, cos, sin, mrope_section, unsqueeze_dim)
 
 
@@ -78,12 +83,16 @@ liger_multimodal_rotary_pos_emb = liger_qwen2vl_mrope
 
 
 def liger_llama4_text_rotary_pos_emb(xq: Tensor, xk: Tensor, freqs_cis: Tensor) -> Pair:
-    """Besides the op's tables, takes those with an axis for heads: `[S, 1, ·]`, `[B, S, 1, ·]`."""
-    shape = freqs_cis.shape
-    has_heads_axis = len(shape) == 4 or (len(shape) == 3 and shape[0] == xq.shape[1])
-    if has_heads_axis and shape[-2] == 1:
-        freqs_cis = freqs_cis.squeeze(-2)
-    return ops.llama4_rope(xq, xk, freqs_cis)
+    """A real table holds each real part beside its imaginary one, as `torch.view_as_real` gives."""
+    table, seq = freqs_cis, xq.shape[1]
+    if not table.is_complex():
+        if table.dim() > 2 and table.shape[-2:] == (xq.shape[-1] // 2, 2):
+            table = table.flatten(-2)
+        table = torch.cat((table[..., 0::2], table[..., 1::2]), dim=-1)
+    has_heads_axis = table.dim() == 4 or (table.dim() == 3 and table.shape[0] == seq)
+    if has_heads_axis and table.shape[-2] == 1:
+        table = table.squeeze(-2)
+    return ops.llama4_rope(xq, xk, table[:, :seq] if table.dim() == 3 else table)
 
 
 def liger_llama4_vision_rotary_pos_emb(query: Tensor, key: Tensor, freqs_ci: Tensor) -> Pair:
