@@ -44,6 +44,11 @@ class NormForm(NamedTuple):
 _forms: dict[Hashable, NormForm | None] = {}
 
 
+def forget_probes() -> None:
+    """Like norms share a probe, but the code that they call may be replaced between patches."""
+    _forms.clear()
+
+
 def _as_function(module: nn.Module, names: list[str], **attributes: Any) -> Callable[..., Any]:
     """The stock forward as a function of the input and the parameters, on a copy of the module."""
     twin = object.__new__(stock_class(module))
@@ -105,11 +110,8 @@ def _with_rounding(
 
 def _probe(module: nn.Module, parameters: dict[str, Tensor]) -> NormForm | None:
     epsilons = [k for k, v in vars(module).items() if type(v) is float and 0 < v <= 0.01]
-    shapes = [
-        *(tensor.shape for tensor in parameters.values()),
-        vars(module).get("normalized_shape"),
-    ]
-    width = shapes[0][-1] if isinstance(shapes[0], tuple) else 24
+    shape = next((x.shape for x in parameters.values()), vars(module).get("normalized_shape"))
+    width = shape[-1] if isinstance(shape, tuple) else 24
     for eps, names in itertools.product(epsilons, map(list, itertools.permutations(parameters))):
         weight, bias = [*names, None, None][:2]
         for centred, offset in ((False, 0.0), (False, 1.0), (True, 0.0)):

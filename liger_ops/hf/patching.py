@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from . import attention, classes, embedding, gated, guards, head, norms, rotary
+from .norms import forget_probes
 from .plan import Plan
 from .report import Entry, PatchReport
 
@@ -87,6 +88,7 @@ def patch(
         raise TypeError(f"patch: model must be a torch.nn.Module, got {type(model).__name__}")
     switches = (norms, gated, rotary, embeddings, loss_head, causal_path)
     options = {**dict(zip(_RULES, switches, strict=True)), "keep_logits": keep_logits}
+    forget_probes()
     plans = {path: _plan(module, options) for path, module in model.named_modules()}
     entries: dict[bool, list[Entry]] = {True: [], False: []}
     for path, plan in plans.items():

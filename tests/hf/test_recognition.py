@@ -285,6 +285,14 @@ def test_a_norm_whose_class_got_another_forward_is_probed_again(monkeypatch):
         assert liger_ops.patch(GainNorm()).left
 
 
+def test_a_norm_whose_helper_was_replaced_is_probed_again(monkeypatch):
+    assert liger_ops.patch(GainNorm()).replaced
+    rms_norm = F.rms_norm
+    monkeypatch.setattr(F, "rms_norm", lambda *args: 2 * rms_norm(*args))
+    with pytest.warns(UserWarning, match="nothing"):
+        assert liger_ops.patch(GainNorm()).left
+
+
 def test_pytorchs_norms_without_a_weight_or_an_epsilon():
     model = nn.Sequential(nn.RMSNorm(8, 1e-6, False), nn.LayerNorm(8, 1e-5, False), nn.RMSNorm(8))
     x = torch.randn(2, 8)
