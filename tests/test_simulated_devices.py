@@ -6,6 +6,7 @@ import pytest
 import torch
 from checks import check
 from inputs import Maker
+from odd_shapes import EXTRAS
 from op_table import OP, each_op
 
 import liger_ops
@@ -18,7 +19,6 @@ PROFILES = {
     "ascend": DeviceProfile.ascend(3),
 }
 HEAD = "fused_linear_cross_entropy"
-EXTRAS = {"label_smoothing": 0.1, "softcap": 3.0, "lse_square_scale": 0.01}
 # Op, sequence length, options. Each has more tiles than programs, in some or all of its kernels.
 LARGE = [
     ("rms_norm", 300, {"width": 80}),

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .. import functional as ops
+from torch_library_defs.rotary import Pair
 
-Pair = tuple[Tensor, Tensor]
+from .. import functional as ops
 
 
 def _for_channels(table: Tensor, rotary_dim: int) -> Tensor:

@@ -9,7 +9,14 @@ from typing import Any
 from torch_library_defs.chunked_head import CLASS_TILE
 
 from ..devices import DeviceProfile
-from .tiling import WIDEST_HEAD_PIECE, Tiling, ceil_div, next_power_of_2, snug_piece
+from .tiling import (
+    WIDEST_HEAD_PIECE,
+    Tiling,
+    ceil_div,
+    next_power_of_2,
+    power_of_2_within,
+    snug_piece,
+)
 
 # The values that a kernel has live for each element of its tile, at its peak and with its costliest
 # options, counting two buffers for each load and store. tests/live_bytes.py holds these to the IR.
@@ -38,12 +45,8 @@ def _room(profile: DeviceProfile, values: int) -> int:
     return min(profile.buffer_budget // (values * _value_bytes(profile)), _LARGEST_TILE)
 
 
-def _power_of_2_within(limit: int) -> int:
-    return next_power_of_2(limit + 1) // 2
-
-
 def _widest_piece(profile: DeviceProfile, values: int) -> int:
-    return _power_of_2_within(_room(profile, values) - _ROW_OVERHEAD)
+    return power_of_2_within(_room(profile, values) - _ROW_OVERHEAD)
 
 
 def _tile(
@@ -57,7 +60,7 @@ def _tile(
 ) -> Tiling:
     """As many rows as fit, of which `held` columns are on chip at once."""
     row = held + _ROW_OVERHEAD
-    rows = min(_power_of_2_within(_room(profile, values) // row), most_rows)
+    rows = min(power_of_2_within(_room(profile, values) // row), most_rows)
     live_bytes = rows * row * values * _value_bytes(profile)
     return Tiling(
         profile, width, piece, rows, 1, programs_per_core=1, live_bytes=live_bytes, **settings

@@ -9,7 +9,15 @@ from functools import cache
 
 from ..devices import DeviceProfile
 from . import buffered
-from .tiling import VECTOR_BYTES, WIDEST_HEAD_PIECE, Tiling, ceil_div, next_power_of_2, snug_piece
+from .tiling import (
+    VECTOR_BYTES,
+    WIDEST_HEAD_PIECE,
+    Tiling,
+    ceil_div,
+    next_power_of_2,
+    power_of_2_within,
+    snug_piece,
+)
 
 
 def _warps(threads: int, profile: DeviceProfile) -> int:
@@ -31,7 +39,7 @@ def _whole_rows(
     vector = VECTOR_BYTES // itemsize
     per_row = min(per_row, next_power_of_2(ceil_div(width, vector)), profile.max_threads)
     piece, threads = per_row * vector, max(threads, per_row)
-    repeats = next_power_of_2(vectors // ceil_div(width, piece) + 1) // 2 or 1
+    repeats = power_of_2_within(vectors // ceil_div(width, piece)) or 1
     return Tiling(profile, width, piece, threads // per_row * repeats, _warps(threads, profile))
 
 
@@ -127,7 +135,7 @@ def partial_sums(profile: DeviceProfile, width: int) -> Tiling:
     """Narrow, tall tiles: there are few columns to share among the cores, and latency is all."""
     if profile.buffer_bytes:
         return buffered.partial_sums(profile, width)
-    piece = min(max(next_power_of_2(width // profile.cores + 1) // 2, 8), 64)
+    piece = min(max(power_of_2_within(width // profile.cores), 8), 64)
     return Tiling(profile, width, piece, 8192 // piece, _warps(256, profile))
 
 

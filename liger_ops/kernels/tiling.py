@@ -65,6 +65,10 @@ def next_power_of_2(value: int) -> int:
     return 1 << max(value - 1, 0).bit_length()
 
 
+def power_of_2_within(limit: int) -> int:
+    return next_power_of_2(limit + 1) // 2
+
+
 def snug_piece(width: int, widest: int) -> int:
     """A power of two up to `widest`, halved until a row's last piece wastes little."""
     piece = min(next_power_of_2(width), widest)
