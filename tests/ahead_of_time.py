@@ -36,7 +36,9 @@ CASES = [(op.name, {}) for op in OPS] + [
     (HEAD, {"weighted": False}),
     (HEAD, {"weighted": False, "biased": False, "width": 50257}),
     ("fused_add_rms_norm", {"width": 8192}),
+    ("rms_norm", {"width": 3}),  # in float64
     ("rms_norm", {"width": 16384}),
+    ("layer_norm", {"width": 12288}),
     ("rms_norm", {"width": 65544}),
 ]
 COSTLIEST_LOSS = {"width": 20001, "label_smoothing": 0.1, "softcap": 3.0, "lse_square_scale": 0.1}

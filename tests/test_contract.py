@@ -17,6 +17,8 @@ from inputs import Maker
 from op_table import OP, OPS, each_op
 from torch.utils.checkpoint import checkpoint
 
+from liger_ops.devices import profile_of
+
 NORMS = ("rms_norm", "layer_norm", "poly_norm", "fused_add_rms_norm")
 ROTARY = [op.name for op in OPS if op.rotary]
 LOSSES = ("cross_entropy", "fused_linear_cross_entropy")
@@ -196,6 +198,22 @@ def test_one_column(op, backend, device):
     check(op, op.sample(Maker(device), seq=16, width=1, **options))
 
 
+@pytest.mark.parametrize("width", [1, 2, 3])
+@each_op("rms_norm", "layer_norm", "poly_norm")
+def test_rows_whose_gradient_almost_cancels(op, width, kernels, device):
+    for seed in range(10):
+        check(op, op.sample(Maker(device, seed=seed), width=width))
+
+
+@each_op(*NORMS)
+def test_narrow_rows_in_bf16(op, kernels, device):
+    """Not through `check`, whose bound the interpreter misses: it truncates to bf16."""
+    arguments = op.sample(Maker(device, torch.bfloat16), width=7)
+    ours, eager = (run(function, arguments) for function in (op.function, op.formula))
+    for name, value in eager.items():
+        assert (ours[name] - value).norm() <= 0.03 * value.norm(), name
+
+
 @pytest.mark.parametrize("width", [5120, 20000, 65537])
 @each_op(*NORMS)
 def test_wide_norms(op, width, kernels, device):
@@ -203,12 +221,24 @@ def test_wide_norms(op, width, kernels, device):
     check(op, op.sample(Maker(device, dtype), batch=1, seq=3, width=width))
 
 
+@pytest.mark.parametrize("wanted", [["x"], ["x", "weight"], None], ids=str)
+@pytest.mark.parametrize("width", [6140, 9001])
+@each_op("layer_norm")
+def test_a_program_gives_each_wide_row_its_own_mean(op, width, wanted, kernels, device):
+    rows = 2 * profile_of(device).cores + 1
+    arguments = op.sample(Maker(device), batch=1, seq=rows, width=width)
+    arguments["x"] += torch.arange(rows, device=device)[:, None] % 7 - 3
+    check(op, arguments, wanted=wanted)
+
+
 @each_op("swiglu", "geglu", "embedding", "tvd", "cross_entropy")
 def test_wide_rows(op, kernels, device):
     check(op, op.sample(Maker(device), batch=1, seq=3, width=65537))
 
 
-@pytest.mark.parametrize(("width", "heads"), [(128, (32, 8)), (256, (71, 1))], ids=str)
+@pytest.mark.parametrize(
+    ("width", "heads"), [(128, (32, 8)), (256, (71, 1)), (72, (5, 3))], ids=str
+)
 @each_op(*ROTARY)
 def test_heads_of_real_models(op, width, heads, kernels, device):
     maker = Maker(device, runnable(torch.bfloat16, device), layouts=["heads"])

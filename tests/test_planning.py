@@ -11,7 +11,7 @@ pytest.importorskip("triton")
 
 from liger_ops import DeviceProfile
 from liger_ops.kernels import buffered, planning
-from liger_ops.kernels.tiling import next_power_of_2
+from liger_ops.kernels.tiling import ceil_div, next_power_of_2
 
 HOPPER = PROFILES["sm_90"]
 WIDTHS = st.integers(1, 300) | st.integers(1, 30000) | st.integers(1, 2**30)
@@ -37,10 +37,10 @@ def every_plan(profile, width, itemsize, pairs):
     def norm(T, values):
         return T, T.piece if T.stream else T.piece * T.pieces, values
 
-    def heads(T, values):
+    def heads(T, values, pieces=1):
         rest = width - 2 * pairs
         rest = rest and min(next_power_of_2(rest), planning.widest_head(profile))
-        return T, T.heads * (2 * T.piece + rest), values
+        return T, T.heads * (2 * pieces * T.piece + rest), values
 
     yield norm(planning.norm_forward(profile, width, itemsize), buffered.NORM_FORWARD)
     for inputs, sums in [(2, 0), (2, 1), (2, 2), (3, 0), (3, 1)]:
@@ -48,10 +48,12 @@ def every_plan(profile, width, itemsize, pairs):
         yield norm(T, buffered.NORM_BACKWARD)
     yield heads(planning.rotary(profile, width, pairs, itemsize), buffered.ROTARY)
     if width <= planning.widest_head(profile):
-        T = planning.rotary_norm_backward(profile, width, pairs, itemsize)
-        assert T.piece >= pairs, "qk_norm_rope holds a whole head"
-        assert planning.rotary(profile, width, pairs, itemsize).piece >= pairs
-        yield heads(T, buffered.ROTARY_NORM_BACKWARD)
+        for plan, values in [
+            (planning.rotary_norm_forward, buffered.ROTARY),
+            (planning.rotary_norm_backward, buffered.ROTARY_NORM_BACKWARD),
+        ]:
+            T = plan(profile, width, pairs, itemsize)
+            yield heads(T, values, ceil_div(pairs, T.piece))  # qk_norm_rope holds a whole head
     for T, values in [
         (planning.blocks(profile, width, itemsize), buffered.BLOCKS),
         (planning.blocks(profile, width, itemsize, True), buffered.BLOCKS),
@@ -108,7 +110,7 @@ def test_the_norms_scratch_is_bounded_by_the_programs(width, sums):
         assert T.programs(10**6) == T.programs(10**9) <= 12 * profile.cores
 
 
-@pytest.mark.parametrize("width", [768, 1152, 2560, 3584, 5120, 7168, 18432, 20000])
+@pytest.mark.parametrize("width", [80, 96, 160, 768, 1152, 2560, 3584, 5120, 7168, 18432, 20000])
 def test_rows_are_not_padded_to_a_power_of_two(width):
     T = planning.norm_forward(HOPPER, width, 2)
     assert width <= T.piece * T.pieces <= 1.2 * width

@@ -35,11 +35,20 @@ def _store_poly_sums(
 
 
 @triton.jit
-def _repeated(value: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    values = ()
-    for _ in tl.static_range(COUNT):
-        values += (value,)
-    return values
+def _row_means(
+    X: tl.tuple, rows: tl.tensor, live: tl.tensor, T: tl.constexpr, ACC: tl.constexpr
+) -> tl.tensor:
+    totals = None
+    for i in tl.static_range(T.pieces):
+        totals = math.add_each(totals, (load_block(X, (rows, live, i * T.piece), T, ACC),))
+    return math.sum_each(totals)[0] * (1.0 / T.width)
+
+
+@triton.jit
+def _prefetch_row(X: tl.tuple, row: tl.tensor, n_rows: tl.tensor, T: tl.constexpr) -> None:
+    if X is not None:
+        if row < n_rows:
+            prefetch(row_pointers(X, row, T.width), T.width)
 
 
 @kernel
@@ -65,27 +74,24 @@ def held(
     for i in tl.static_range(T.pieces):
         scales += (math.load_scale(W, offset, i * T.piece, T, KIND, ACC),)
     # Sums that nothing stores are removed by the compiler.
-    weight_sums = _repeated(tl.zeros((T.rows, T.piece), ACC), T.pieces)
+    weight_sums = math.repeated(tl.zeros((T.rows, T.piece), ACC), T.pieces)
     bias_sums = weight_sums
-    poly_sums = _repeated(tl.zeros((T.rows, 1), ACC), 4)
+    poly_sums = math.repeated(tl.zeros((T.rows, 1), ACC), 4)
     powers, epsilon = math.load_powers(W, KIND, ACC), tl.full((), eps, ACC)
-    step = tl.num_programs(0)
-    for tile in tl.range(tl.program_id(0), tl.cdiv(n_rows, T.rows), step, num_stages=T.stages):
+    first, step = tl.program_id(0), tl.num_programs(0)
+    # Where each pass reads the row again, the next row's mean is found along with this row's sums.
+    MEAN_AHEAD: tl.constexpr = T.reread and KIND == "layer"
+    if MEAN_AHEAD:
+        mean = _row_means(X, tile_rows(first, T), tile_rows(first, T) < n_rows, T, ACC)
+    for tile in tl.range(first, tl.cdiv(n_rows, T.rows), step, num_stages=T.stages):
         rows = tile_rows(tile, T)
         live = rows < n_rows
         if T.prefetch:
-            if tile + step < n_rows:
-                prefetch(row_pointers(X, tile + step, T.width), T.width)
-                prefetch(row_pointers(G, tile + step, T.width), T.width)
-                if GH is not None:
-                    prefetch(row_pointers(GH, tile + step, T.width), T.width)
-        totals = None
-        for i in tl.static_range(T.pieces):
-            totals = math.add_each(totals, (load_block(X, (rows, live, i * T.piece), T, ACC),))
-        mean = math.sum_each(totals)[0] * (1.0 / T.width)
-        # The compiler merges repeated loads of a row, and so holds it, unless a barrier parts them.
-        if T.reread and KIND == "layer":
-            tl.debug_barrier()
+            _prefetch_row(X, tile + T.prefetch * step, n_rows, T)
+            _prefetch_row(G, tile + step, n_rows, T)
+            _prefetch_row(GH, tile + step, n_rows, T)
+        if not MEAN_AHEAD:
+            mean = _row_means(X, rows, live, T, ACC)
         xs, grads, passed = (), (), ()
         for i in tl.static_range(T.pieces):
             xs += (load_block(X, (rows, live, i * T.piece), T, ACC),)
@@ -96,9 +102,14 @@ def held(
         for i in tl.static_range(T.pieces):
             x = math.centered(xs[i], mean, i * T.piece, T, KIND)
             scale = math.load_scale(W, offset, i * T.piece, T, KIND, ACC) if T.reread else scales[i]
-            terms = math.add_each(terms, math.backward_terms(x, grads[i], scale, KIND))
+            own = math.backward_terms(x, grads[i], scale, KIND)
+            if MEAN_AHEAD:
+                later = tile_rows(tile + step, T)
+                own += (load_block(X, (later, later < n_rows, i * T.piece), T, ACC),)
+            terms = math.add_each(terms, own)
         sums = math.sum_each(terms)
         c = math.backward_coefficients(sums, live, powers, epsilon, T, KIND)
+        # The compiler merges repeated loads of a row, and so holds it, unless a barrier parts them.
         if T.reread:
             tl.debug_barrier()
         of_weight, of_bias = (), ()
@@ -123,6 +134,8 @@ def held(
         else:
             weight_sums = math.add_each(weight_sums, of_weight)
             bias_sums = math.add_each(bias_sums, of_bias)
+        if MEAN_AHEAD:
+            mean = sums[3] * (1.0 / T.width)
     if PARTIALS is not None:
         PARTIAL = PARTIALS + tl.program_id(0).to(tl.int64) * PARTIAL_WIDTH
         if KIND == "poly":
@@ -155,7 +168,7 @@ def streamed(
 ) -> None:
     """Keeps the parameters' sums in memory, and so takes several rows for each visit to them."""
     zeros = tl.zeros((T.rows, T.piece), ACC)
-    poly_sums = _repeated(tl.zeros((T.rows, 1), ACC), 4)
+    poly_sums = math.repeated(tl.zeros((T.rows, 1), ACC), 4)
     powers, epsilon = math.load_powers(W, KIND, ACC), tl.full((), eps, ACC)
     program = tl.program_id(0)
     if PARTIALS is not None:

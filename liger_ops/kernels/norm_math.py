@@ -14,6 +14,14 @@ SERIAL_SUMS = tl.constexpr(INTERPRETING)
 
 
 @triton.jit
+def repeated(value: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    values = ()
+    for _ in tl.static_range(COUNT):
+        values += (value,)
+    return values
+
+
+@triton.jit
 def add_each(totals: tl.tuple, terms: tl.tuple) -> tl.tuple:
     """None stands for zeros. Not (): Triton 3.6 takes `((), (a, b))` for `((a,), (b,))`."""
     if totals is None:
@@ -51,6 +59,8 @@ def sum_each(terms: tl.tuple) -> tl.tuple:
         return first, second
     elif len(terms) == 3:
         return _sum_four(terms[0], terms[1], terms[2], terms[2])[:3]
+    elif len(terms) == 4:
+        return _sum_four(terms[0], terms[1], terms[2], terms[3])
     else:
         sums = _sum_four(terms[0], terms[1], terms[2], terms[3])
         return sums + _sum_four(terms[4], terms[5], terms[6], terms[6])[:3]
@@ -186,7 +196,7 @@ def backward_coefficients(
     else:
         inverse = inverse_rms(sums[0], live, eps, T.width)
         along_row = inverse * sums[1] * (1.0 / T.width)
-        return inverse, along_row, sums[len(sums) - 1] * (1.0 / T.width)
+        return inverse, along_row, sums[2 if KIND == "layer" else 1] * (1.0 / T.width)
 
 
 @triton.jit

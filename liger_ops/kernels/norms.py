@@ -1,5 +1,6 @@
 """Launches the norm kernels for rms_norm, fused_add_rms_norm, layer_norm and poly_norm."""
 
+import torch
 from torch import Tensor
 
 import torch_library_defs as defs
@@ -7,11 +8,16 @@ from torch_library_defs.gradients import Gradients
 from torch_library_defs.precision import compute_dtype
 
 from ..backend import kernel_for
-from ..devices import profile_of
+from ..devices import DeviceProfile, profile_of
 from . import norm_backward, norm_forward, planning
 from .launch import TRITON_DTYPES, dense
 from .partial_sums import PartialSums
 from .rows import as_rows
+
+
+def backward_dtype(profile: DeviceProfile, width: int, *tensors: Tensor | None) -> torch.dtype:
+    """In a row of a few elements the gradient's terms almost cancel, leaving fp32's rounding."""
+    return torch.float64 if width < 8 and profile.float64 else compute_dtype(*tensors)
 
 
 def _forward(
@@ -56,12 +62,13 @@ def _backward(
         return
     if grad_x is None:
         grad_h = None
-    width, device, wide = x.shape[-1], x.device, compute_dtype(x, weight, grad_bias)
-    rows = x.numel() // width
+    width, device = x.shape[-1], x.device
+    rows, profile = x.numel() // width, profile_of(device)
+    wide = backward_dtype(profile, width, x, weight, grad_bias)
     inputs = 2 + (grad_h is not None)
     sums = 0 if kind == "poly" else (grad_weight is not None) + (grad_bias is not None)
     itemsize = 8 if wide.itemsize == 8 else max(x.itemsize, grad.itemsize)
-    T = planning.norm_backward(profile_of(device), width, itemsize, inputs, sums)
+    T = planning.norm_backward(profile, width, itemsize, inputs, sums)
     tiles = T.row_tiles(rows)
     partials = PartialSums(grad_weight, grad_bias, T, tiles, wide)
     operands = (as_rows(grad_x), partials.scratch, as_rows(grad), as_rows(grad_h), as_rows(x))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import planning
 from .launch import kernel
-from .rows import load_piece, tile_rows
+from .rows import load_piece, store, tile_rows
 from .tiling import Tiling
 
 
@@ -31,9 +31,9 @@ def _add_up(
             total += load_piece(pointers, rows < programs, start, T, total.dtype)
         sums, columns = tl.sum(total, 0), start + tl.arange(0, T.piece)
         if FIRST is not None:
-            tl.store(FIRST + columns, sums, columns < SPLIT)
+            store(FIRST + columns, sums, columns < SPLIT)
         if SECOND is not None:
-            tl.store(SECOND + columns - SPLIT, sums, (columns >= SPLIT) & (columns < T.width))
+            store(SECOND + columns - SPLIT, sums, (columns >= SPLIT) & (columns < T.width))
 
 
 class PartialSums:

@@ -29,6 +29,12 @@ def _threads_for(row_bytes: int, vectors: int) -> int:
     return max(next_power_of_2(ceil_div(row_bytes, VECTOR_BYTES * vectors)), 16)
 
 
+def _fits_three_pieces(count: int, least: int) -> bool:
+    """Whether the last quarter of the next power of two would be padding, and `least` or more."""
+    quarter = next_power_of_2(count) // 4
+    return quarter >= least and count <= 3 * quarter
+
+
 def _whole_rows(
     profile: DeviceProfile, width: int, itemsize: int, per_row: int, threads: int, vectors: int = 1
 ) -> Tiling:
@@ -37,7 +43,10 @@ def _whole_rows(
     A row is cut into equal power-of-two pieces (5120 is 5 x 1024) rather than padded to one.
     """
     vector = VECTOR_BYTES // itemsize
-    per_row = min(per_row, next_power_of_2(ceil_div(width, vector)), profile.max_threads)
+    count = ceil_div(width, vector)
+    # Under four threads a row, a load would use too little of each cache line.
+    most = next_power_of_2(count) // (4 if _fits_three_pieces(count, 4) else 1)
+    per_row = min(per_row, most, profile.max_threads)
     piece, threads = per_row * vector, max(threads, per_row)
     repeats = power_of_2_within(vectors // ceil_div(width, piece)) or 1
     return Tiling(profile, width, piece, threads // per_row * repeats, _warps(threads, profile))
@@ -75,8 +84,9 @@ def norm_backward(
     if row_bytes <= 512:
         T = replace(_whole_rows(profile, width, itemsize, per_row, 128, 2), programs_per_core=4)
     elif per_row <= 256 or (inputs + sums == 2 and row_bytes <= 32768):
-        # One row a program, on one warp if it fits: programs then never wait for each other.
-        T = _whole_rows(profile, width, itemsize, max(per_row, profile.warp_size), 0)
+        # One warp a program, if a row fits: programs then never wait for each other.
+        warp = profile.warp_size
+        T = _whole_rows(profile, width, itemsize, max(per_row, warp), warp)
         T = replace(T, programs_per_core=min(512 // per_row, 12))
     elif row_bytes <= (40960 if sums == 2 else 49152):
         return _reread_rows(profile, width, itemsize, sums)
@@ -86,13 +96,19 @@ def norm_backward(
 
 
 def _reread_rows(profile: DeviceProfile, width: int, itemsize: int, sums: int) -> Tiling:
-    """The sums fill most of a core's registers; fewer threads leave each more to work with."""
-    threads = min(256 if sums == 2 else 512, profile.max_threads)
+    """The sums fill most of a core's registers, so one program has it alone."""
+    row_bytes, widest_piece = width * itemsize, 512 * VECTOR_BYTES
+    ragged = row_bytes % VECTOR_BYTES > 0 or -row_bytes % widest_piece >= widest_piece // 2
+    # Beside two sums, 512 threads have no registers to spare for that, or for more columns.
+    crowded = sums == 2 and (ragged or row_bytes > 32768)
+    threads = min(256 if crowded else 512, profile.max_threads)
+    # As far ahead as L2 has room for every core's rows.
+    ahead = (1 + (row_bytes <= 24576)) if sums == 2 else int(row_bytes <= 36864)
     return replace(
         _whole_rows(profile, width, itemsize, threads, threads),
         programs_per_core=1,
         reread=True,
-        prefetch=profile.bulk_prefetch and (sums == 2 or width * itemsize <= 36864),
+        prefetch=ahead if profile.bulk_prefetch else 0,
         registers=min(profile.registers_per_core // threads, 255),
     )
 
@@ -146,15 +162,28 @@ def widest_head(profile: DeviceProfile) -> int:
 
 
 @cache
-def rotary(profile: DeviceProfile, head_size: int, pairs: int, itemsize: int) -> Tiling:
+def rotary(
+    profile: DeviceProfile, head_size: int, pairs: int, itemsize: int, threads: int = 64
+) -> Tiling:
     """A piece is that many of a head's pairs. Four pairs of four heads for each thread."""
     if profile.buffer_bytes:
         return buffered.rotary(profile, head_size, pairs, buffered.ROTARY)
     piece = min(next_power_of_2(pairs or head_size), WIDEST_HEAD_PIECE)
     # The channels that pass through are a tile of as many rows.
-    rows = max(512 // max(piece, next_power_of_2(head_size) // 4), 1)
+    rows = max(4 * threads // max(piece, next_power_of_2(head_size) // 4), 1)
     heads = 4 if itemsize <= 4 else 2
-    return Tiling(profile, head_size, piece, rows, _warps(128, profile), heads=heads)
+    return Tiling(profile, head_size, piece, rows, _warps(threads, profile), heads=heads)
+
+
+@cache
+def rotary_norm_forward(
+    profile: DeviceProfile, head_size: int, pairs: int, itemsize: int
+) -> Tiling:
+    """Arithmetic bounds these kernels, so 40 pairs are three pieces of 16 rather than one of 64."""
+    T = rotary(profile, head_size, pairs, itemsize, threads=128)
+    if profile.buffer_bytes or 2 * pairs < head_size or not _fits_three_pieces(pairs, 16):
+        return T
+    return replace(T, piece=T.piece // 4, rows=2 * T.rows)
 
 
 @cache
@@ -163,8 +192,9 @@ def rotary_norm_backward(
 ) -> Tiling:
     if profile.buffer_bytes:
         return buffered.rotary(profile, head_size, pairs, buffered.ROTARY_NORM_BACKWARD)
-    T = rotary(profile, head_size, pairs, itemsize)
-    return replace(T, rows=T.rows * (2 if itemsize == 2 else 1), heads=2, programs_per_core=8)
+    T = rotary_norm_forward(profile, head_size, pairs, itemsize)
+    taller = itemsize == 2 and T.piece >= pairs
+    return replace(T, rows=T.rows * (1 + taller), heads=2, programs_per_core=8)
 
 
 @cache

@@ -1,7 +1,6 @@
 """Kernels of qk_norm_rope, from the arithmetic of the norm and rotary kernels.
 
-A head is held as two or three parts: the first channels of its pairs, the second ones, and the
-channels that pass through. Heads too wide for that go through rms_norm's kernel and then rope's.
+Heads too wide to hold whole go through rms_norm's kernel and then rope's.
 """
 
 from collections.abc import Callable
@@ -17,9 +16,8 @@ from torch_library_defs.precision import compute_dtype
 
 from ..backend import kernel_for
 from ..devices import profile_of
-from . import norm_math, norms, planning, rotary, rotary_math
+from . import head_parts, norm_math, norms, planning, rotary, rotary_math
 from .launch import TRITON_DTYPES, dense, kernel
-from .norm_backward import store_column_sums
 from .partial_sums import PartialSums
 from .rotary import HeadResults, as_heads, as_table
 from .rotary_math import Rotation
@@ -32,72 +30,6 @@ def _first_tile_after(tiles: tl.tensor) -> tl.tensor:
     programs = tl.num_programs(0)
     shifted = tl.program_id(0) - tiles % programs
     return tl.where(shifted < 0, shifted + programs, shifted)
-
-
-@triton.jit
-def _rest_columns(R: tl.constexpr) -> tl.tensor:
-    return (2 * R.pairs + tl.arange(0, R.rest))[None, :]
-
-
-@triton.jit
-def _load_parts(
-    pointers: tl.tensor, live: tl.tensor, T: tl.constexpr, R: tl.constexpr, ACC: tl.constexpr
-) -> tl.tuple:
-    parts = rotary_math.load_pairs(pointers, live, 0, False, T, R, ACC)
-    if R.rest > 0:
-        columns = _rest_columns(R)
-        return parts + (tl.load(pointers + columns, live & (columns < T.width), other=0.0).to(ACC),)
-    else:
-        return parts
-
-
-@triton.jit
-def _load_group(
-    X: tl.tuple,
-    place: tl.tuple,
-    live: tl.tensor,
-    HEADS: tl.constexpr,
-    T: tl.constexpr,
-    R: tl.constexpr,
-    ACC: tl.constexpr,
-) -> tl.tuple:
-    heads = ()
-    for member in tl.static_range(HEADS.group):
-        exists = rotary_math.member_live(place, live, member, HEADS)
-        heads += (_load_parts(rotary_math.head_pointers(X, place, member), exists, T, R, ACC),)
-    return heads
-
-
-@triton.jit
-def _store_parts(
-    pointers: tl.tensor, live: tl.tensor, parts: tl.tuple, T: tl.constexpr, R: tl.constexpr
-) -> None:
-    rotary_math.store_pairs(pointers, live, 0, parts, T, R)
-    if R.rest > 0:
-        tl.store(pointers + _rest_columns(R), parts[2], live & (_rest_columns(R) < T.width))
-
-
-@triton.jit
-def _load_scales(
-    W: tl.tensor, offset: tl.tensor, T: tl.constexpr, R: tl.constexpr, ACC: tl.constexpr
-) -> tl.tuple:
-    if W is None:
-        one = tl.full((1, 1), 1.0, ACC)
-        return one, one, one
-    else:
-        parts = _load_parts(W + tl.zeros((T.rows, 1), tl.int32), True, T, R, ACC)
-        if offset is not None:
-            parts = [part + tl.full((), offset, ACC) for part in parts]
-        return parts
-
-
-@triton.jit
-def _sum_parts(terms: tl.tuple) -> tl.tuple:
-    """Row sums from each part's terms."""
-    sums = norm_math.sum_each(norm_math.add_each(terms[0], terms[1]))
-    if len(terms) == 3:
-        sums = norm_math.add_each(sums, norm_math.sum_each(terms[2]))
-    return sums
 
 
 @triton.jit
@@ -118,18 +50,18 @@ def _forward_heads(
     COS, SIN, seq, eps = shared
     for tile in range(first_tile, tl.cdiv(n_rows, T.rows), tl.num_programs(0)):
         place, live = rotary_math.locate_heads(tile, n_rows, seq, HEADS, T)
-        heads = _load_group(X, place, live, HEADS, T, R, ACC)
-        angles = rotary_math.load_angles(COS, SIN, place, live, 0, T, R, ACC)
-        scales = _load_scales(W, offset, T, R, ACC)
+        heads = head_parts.load_group(X, place, live, HEADS, T, R, ACC)
+        angles = head_parts.load_angles(COS, SIN, place, live, T, R, ACC)
+        scales = head_parts.load_scales(W, offset, T, R, ACC)
         for member in tl.static_range(HEADS.group):
             xs, exists = heads[member], rotary_math.member_live(place, live, member, HEADS)
-            squares = _sum_parts([norm_math.forward_terms(x, "rms") for x in xs])[0]
+            squares = head_parts.row_sums([norm_math.forward_terms(x, "rms") for x in xs])[0]
             inverse = norm_math.inverse_rms(squares, exists, eps, T.width)
             ys = ()
             for i in tl.static_range(len(xs)):
                 ys += (norm_math.scaled(xs[i], inverse, scales[i], ROUND, X[0].dtype.element_ty),)
-            ys = rotary_math.rotated(ys[0], ys[1], angles, False) + ys[2:]
-            _store_parts(rotary_math.head_pointers(OUT, place, member), exists, ys, T, R)
+            ys = head_parts.rotated(ys, angles, False)
+            head_parts.store(rotary_math.head_pointers(OUT, place, member), exists, ys, T, R)
 
 
 @kernel
@@ -179,36 +111,32 @@ def _backward_heads(
     PARTIAL_WIDTH: tl.constexpr,
 ) -> None:
     COS, SIN, seq, eps = shared
-    scales = _load_scales(W, offset, T, R, ACC)
-    weight_sums = (tl.zeros((T.rows, T.piece), ACC), tl.zeros((T.rows, T.piece), ACC))
-    if R.rest > 0:
-        weight_sums += (tl.zeros((T.rows, R.rest), ACC),)
+    scales = head_parts.load_scales(W, offset, T, R, ACC)
+    weight_sums = head_parts.zeros(T, R, ACC)
     tiles = tl.cdiv(n_rows, T.rows)
     for tile in tl.range(first_tile, tiles, tl.num_programs(0), num_stages=T.stages):
         place, live = rotary_math.locate_heads(tile, n_rows, seq, HEADS, T)
-        heads = _load_group(X, place, live, HEADS, T, R, ACC)
-        upstream = _load_group(G, place, live, HEADS, T, R, ACC)
-        angles = rotary_math.load_angles(COS, SIN, place, live, 0, T, R, ACC)
+        heads = head_parts.load_group(X, place, live, HEADS, T, R, ACC)
+        upstream = head_parts.load_group(G, place, live, HEADS, T, R, ACC)
+        angles = head_parts.load_angles(COS, SIN, place, live, T, R, ACC)
         for member in tl.static_range(HEADS.group):
-            xs, turned = heads[member], upstream[member]
-            exists = rotary_math.member_live(place, live, member, HEADS)
-            grads = rotary_math.rotated(turned[0], turned[1], angles, True) + turned[2:]
+            xs, exists = heads[member], rotary_math.member_live(place, live, member, HEADS)
+            grads = head_parts.rotated(upstream[member], angles, True)
             terms = ()
             for i in tl.static_range(len(xs)):
                 terms += (norm_math.backward_terms(xs[i], grads[i], scales[i], "rms"),)
-            c = norm_math.backward_coefficients(_sum_parts(terms), exists, None, eps, T, "rms")
+            sums = head_parts.row_sums(terms)
+            c = norm_math.backward_coefficients(sums, exists, None, eps, T, "rms")
             dxs, of_weight = (), ()
             for i in tl.static_range(len(xs)):
                 dxs += (norm_math.input_gradient(xs[i], grads[i], scales[i], c, "rms"),)
                 of_weight += (grads[i] * (xs[i] * c[0]),)
             if DX is not None:
-                _store_parts(rotary_math.head_pointers(DX, place, member), exists, dxs, T, R)
+                head_parts.store(rotary_math.head_pointers(DX, place, member), exists, dxs, T, R)
             weight_sums = norm_math.add_each(weight_sums, of_weight)
     if AT >= 0:
         PARTIAL = PARTIALS + tl.program_id(0).to(tl.int64) * PARTIAL_WIDTH + AT
-        for i in tl.static_range(len(weight_sums)):
-            end = T.width if i == 2 else (i + 1) * R.pairs
-            store_column_sums(PARTIAL, weight_sums[i], i * R.pairs, end, False)
+        head_parts.store_sums(PARTIAL, weight_sums, T, R)
 
 
 @kernel
@@ -287,7 +215,7 @@ class _Call:
 
 @kernel_for(defs.qk_norm_rope.qk_norm_rope)
 def forward(results: tuple[Tensor, Tensor], *args: Any) -> None:
-    call = _Call(planning.rotary, *args)
+    call = _Call(planning.rotary_norm_forward, *args)
     if not call.fits:
         normed = [result.new_empty(result.shape) for result in results]
         for y, side in zip(normed, call.sides, strict=True):

@@ -100,11 +100,20 @@ def load_piece(
 
 
 @triton.jit
+def store(pointers: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    # The interpreter turns float64 into bfloat16 as if that were an integer.
+    if pointers.dtype.element_ty == tl.bfloat16 and value.dtype == tl.float64:
+        tl.store(pointers, value.to(tl.float32), mask)
+    else:
+        tl.store(pointers, value, mask)
+
+
+@triton.jit
 def store_piece(
     pointers: tl.tensor, live: tl.tensor, start: tl.tensor, value: tl.tensor, T: tl.constexpr
 ) -> None:
     columns = (start + tl.arange(0, T.piece))[None, :]
-    tl.store(pointers + columns, value, piece_mask(live, start, T))
+    store(pointers + columns, value, piece_mask(live, start, T))
 
 
 @triton.jit

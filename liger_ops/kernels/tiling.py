@@ -30,7 +30,8 @@ class Tiling:
     reread: bool = False
     # Loop over the pieces at run time, keeping nothing per column on chip.
     stream: bool = False
-    prefetch: bool = False
+    # Ask for the input to be brought into L2, so many steps ahead.
+    prefetch: int = 0
     # The most heads of one token that a row of a rotary kernel takes.
     heads: int = 1
     # The most registers that a thread may use, so that the planned programs fit a core; 0 for any.
