@@ -33,6 +33,8 @@ CASES = [
     ("rms_norm", F32, "shifted", 1, 3, {"width": 65537}),
     ("layer_norm", F64, "contiguous", 3, 37, {"width": 33}),
     ("layer_norm", BF16, "unaligned", 3, 7, {"width": 5121}),
+    ("layer_norm", BF16, "contiguous", 3, 37, {"width": 75}),
+    ("layer_norm", BF16, "contiguous", 1, 267, {"width": 12280}),  # which reads two rows ahead
     ("layer_norm", BF16, "packed", 1, 5, {"width": 20000}),
     ("layer_norm", F16, "contiguous", 1, 3, {"width": 65537}),
     ("poly_norm", F16, "transposed", 3, 37, {"width": 13}),
@@ -73,6 +75,7 @@ CASES = [
         5,
         {"width": 42, "partial": True, "casting_mode": "gemma"},
     ),
+    ("qk_norm_rope", BF16, "shifted", 1, 5, {"width": 134, "heads": (3, 1)}),
     ("qk_norm_rope", F32, "heads", 1, 3, {"width": 1030, "heads": (5, 1)}),
     ("swiglu", BF16, "contiguous", 3, 7, {"width": 1153}),
     ("swiglu", BF16, "packed", 3, 7, {"width": 2520}),
@@ -86,6 +89,7 @@ CASES = [
     ("cross_entropy", BF16, "contiguous", 1, 5, {"width": 50257, "weighted": False}),
     ("cross_entropy", F16, "unaligned", 1, 5, dict(EXTRAS, width=20000)),
     ("fused_linear_cross_entropy", BF16, "contiguous", 1, 7, {"width": 50257, "weighted": False}),
+    ("fused_linear_cross_entropy", BF16, "contiguous", 1, 7, {"width": 1160}),
     ("fused_linear_cross_entropy", F32, "contiguous", 1, 7, dict(ONE_PASS, width=50257)),
     (
         "fused_linear_cross_entropy",

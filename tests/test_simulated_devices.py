@@ -24,6 +24,7 @@ LARGE = [
     ("rms_norm", 300, {"width": 80}),
     ("rms_norm", 7, {"width": 20000}),
     ("layer_norm", 13, {"width": 2304}),
+    ("layer_norm", 7, {"width": 12280}),
     ("layer_norm", 7, {"width": 40001}),
     ("poly_norm", 7, {"width": 5121}),
     ("fused_add_rms_norm", 7, {"width": 12291}),
@@ -32,6 +33,7 @@ LARGE = [
     ("llama4_rope", 33, {"width": 128}),
     ("qwen2vl_mrope", 33, {"width": 80, "heads": (7, 1)}),
     ("qk_norm_rope", 33, {"width": 128, "heads": (5, 2)}),
+    ("qk_norm_rope", 33, {"width": 72, "heads": (3, 1)}),
     ("qk_norm_rope", 7, {"width": 510, "partial": True}),
     ("qk_norm_rope", 3, {"width": 1030}),
     ("swiglu", 7, {"width": 2520}),
@@ -83,3 +85,9 @@ def test_programs_stride_over_the_remaining_tiles(name, seq, options, launches):
 
 def test_every_op_has_a_large_case():
     assert {case[0] for case in LARGE} == set(OP)
+
+
+def test_unpadded_logits_are_not_written_past_their_rows(launches):
+    """A bias leaves 1160 classes unpadded, and a frozen one would allow the one-pass kernel."""
+    arguments = OP[HEAD].sample(Maker("cpu"), width=1160, weighted=False)
+    check(OP[HEAD], arguments, wanted=["x", "weight"])

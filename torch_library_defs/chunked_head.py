@@ -23,6 +23,8 @@ MAX_ROUNDINGS = 8
 # GEMMs run best on whole tiles, and on rows that start on a cache line.
 _TOKEN_TILE = 256
 CLASS_TILE = 64
+# On rows that do not start on a 16-byte vector, they are several times slower.
+_ALIGNED_CLASSES = 8
 # From this ratio on, scaling x and dx costs clearly less than another pass over the logits.
 _CLASSES_PER_CHANNEL = 48
 
@@ -104,6 +106,8 @@ class ChunkedHead:
         may_scale_rows = (
             grads.x is not None
             and grads.bias is None
+            # The kernel for this may read and write whole tiles of classes.
+            and self._row_length(self.options.classes) % CLASS_TILE == 0
             and self.options.classes >= _CLASSES_PER_CHANNEL * self.x.shape[1]
         )
 
@@ -152,6 +156,11 @@ class ChunkedHead:
             best = torch.argmax if self.options.logit_scale >= 0 else torch.argmin
             best(logits, dim=1, out=predicted.view(-1)[tokens])
 
+    def _row_length(self, classes: int) -> int:
+        # On CUDA, only unpadded logits get their bias before they are rounded, as in `F.linear`.
+        unpadded = self.bias is not None and classes % _ALIGNED_CLASSES == 0
+        return classes if unpadded else _round_up(classes, CLASS_TILE)
+
     def _block_tokens(self, classes: int, budget: int, math: RowMath) -> int:
         per_logit = self.x.element_size() + math.temporaries * self.wide.itemsize
         most = max(budget // (_round_up(classes, CLASS_TILE) * per_logit), 1)
@@ -165,7 +174,7 @@ class ChunkedHead:
     def _blocks(self, classes: slice, budget: int, math: RowMath) -> Iterator[tuple[slice, Tensor]]:
         count = classes.stop - classes.start
         step = self._block_tokens(count, budget, math)
-        buffer = self.x.new_empty((step, _round_up(count, CLASS_TILE)))[:, :count]
+        buffer = self.x.new_empty((step, self._row_length(count)))[:, :count]
         transposed = self.weight[classes].t()
         for start in range(0, self.tokens, step):
             tokens = slice(start, min(start + step, self.tokens))
