@@ -186,6 +186,11 @@ SECTIONS = [2, 2, 4]
 # Values that differ, so that two options in each other's place would show.
 LOSS = {"lse_square_scale": 0.01, "label_smoothing": 0.1, "reduction": "sum", "softcap": 3.0}
 IN_ORDER = (-100, *LOSS.values())
+EVERY_REPORT = {
+    "return_z_loss": True,
+    "return_token_accuracy": True,
+    "return_predicted_tokens": True,
+}
 
 
 def _cross_entropy(*tensors):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checks import check, run, runnable
-from compat_table import ADAPTERS, CALLS, HEAD, LOGITS, WIDTH, config, each_call
+from compat_table import ADAPTERS, CALLS, EVERY_REPORT, HEAD, LOGITS, WIDTH, config, each_call
 from inputs import Maker
 from op_table import Op
 
@@ -36,12 +36,11 @@ def test_adapter_compiles_whole(call, reference):
 
 def test_inductor_returns_the_reports_for_any_number_of_tokens(kernels, device):
     torch.compiler.reset()
-    asked = {"return_z_loss": True, "return_token_accuracy": True, "return_predicted_tokens": True}
-    head = compat.LigerFusedLinearCrossEntropyLoss(lse_square_scale=0.1, **asked)
+    head = compat.LigerFusedLinearCrossEntropyLoss(lse_square_scale=0.1, **EVERY_REPORT)
 
     def step(x, weight, target, bias):
         normed = compat.LigerRMSNormFunction.apply(x, bias[:16], 1e-6, 1.0, 1)
-        plain = compat.liger_cross_entropy(F.linear(normed, weight), target, **asked)
+        plain = compat.liger_cross_entropy(F.linear(normed, weight), target, **EVERY_REPORT)
         fused = head(weight, normed, target, bias)
         return fused.loss, fused.z_loss, fused.predicted_tokens, plain.loss, plain.token_accuracy
 
@@ -66,11 +65,10 @@ def test_losses_report_on_request(reduction, grad, backend, device):
     z = 0.1 * (4 * torch.tanh(logits / 4)).logsumexp(-1).square() * (target >= 0)
     hits = torch.tensor([1.0, 0, 0, 1], device=device)
     options = {"reduction": reduction, "lse_square_scale": 0.1, "softcap": 4.0}
-    asked = {"return_z_loss": True, "return_token_accuracy": True, "return_predicted_tokens": True}
     logits.requires_grad_(grad)
     for loss, output in zip(
         both_losses(logits, target, **options),
-        both_losses(logits, target, **options, **asked),
+        both_losses(logits, target, **options, **EVERY_REPORT),
         strict=True,
     ):
         torch.testing.assert_close(output.loss, loss)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from checks import as_tuple, floating, run, tensors
-from compat_table import ADAPTERS, CALLS, LOGITS, each_call
+from compat_table import ADAPTERS, CALLS, EVERY_REPORT, LOGITS, each_call
 from inputs import Maker
 
 from liger_ops import compat
@@ -96,8 +96,7 @@ def test_reports_agree(reduction, peer, device):
     logits, target = LOGITS(Maker(device)).values()
     target[2] = logits[2].argmax()
     identity = torch.eye(logits.shape[1], device=device)
-    asked = {"return_z_loss": True, "return_token_accuracy": True, "return_predicted_tokens": True}
-    options = {"reduction": reduction, "lse_square_scale": 0.1, **asked}
+    options = {"reduction": reduction, "lse_square_scale": 0.1, **EVERY_REPORT}
 
     def outputs(library):
         head = library.liger_fused_linear_cross_entropy

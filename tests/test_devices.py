@@ -1,21 +1,15 @@
 """Profiles, opting in, and what the launcher hands to a device's compiler and driver."""
 
-import subprocess
-import sys
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+from fresh_process import python
 from profiles import KB, PROFILES
 
 import liger_ops
 from liger_ops import DeviceProfile, devices
-
-
-def run_script(script):
-    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], check=True)
 
 
 @pytest.mark.parametrize(
@@ -77,7 +71,7 @@ def test_built_in_profiles_follow_the_device_properties(monkeypatch):
 
 def test_xpu_and_npu_run_the_references_until_asked():
     pytest.importorskip("triton")
-    run_script("""
+    python("""
 import torch, liger_ops
 from liger_ops import devices
 from torch_library_defs.op import OPS
@@ -100,7 +94,7 @@ assert devices.profile_of(torch.device("npu", 1)) is own
 
 def test_references_serve_beside_a_triton_that_is_too_old():
     pytest.importorskip("triton")
-    run_script("""
+    python("""
 import triton
 triton.__version__ = "3.2.0"
 import pytest, torch, liger_ops

@@ -1,18 +1,14 @@
 """Exported programs with dynamic shapes, loaded in a fresh process, and warm compile caches."""
 
-import os
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 from checks import as_tuple, floating, tensors, with_grad
+from doc_samples import ROOT
+from fresh_process import python
 from inputs import Maker
 from op_table import OPS
-
-ROOT = Path(__file__).parent.parent
 
 LOAD = """
 import sys
@@ -26,18 +22,6 @@ for name, (inputs, expected) in torch.load(f"{sys.argv[1]}/calls.pt").items():
     torch.testing.assert_close([*results, *gradients], expected, rtol=1e-4, atol=1e-5)
     print(name)
 """
-
-
-def python(script, *args, directory=ROOT, **environment):
-    done = subprocess.run(
-        [sys.executable, "-c", script, *map(str, args)],
-        cwd=directory,
-        env={**os.environ, **environment},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    return done.stdout.split()
 
 
 class Call(torch.nn.Module):
@@ -75,7 +59,8 @@ def test_every_op_exports_with_dynamic_shapes_and_trains_in_a_fresh_process(tmp_
         gradients = torch.autograd.grad(sum(y.sin().sum() for y in results), leaves)
         calls[op.name] = (list(tensors(other).values()), [*results, *gradients])
     torch.save(calls, tmp_path / "calls.pt")
-    assert python(LOAD, tmp_path, LIGER_OPS_REFERENCE=str(int(device.type == "cpu"))) == list(calls)
+    printed = python(LOAD, tmp_path, LIGER_OPS_REFERENCE=str(int(device.type == "cpu")))
+    assert printed.split() == list(calls)
 
 
 TRAIN = """
@@ -101,7 +86,7 @@ def test_a_warm_cache_serves_no_gradient_of_an_older_release(tmp_path, device):
 
     def train():
         cache = str(tmp_path / "cache")
-        return python(TRAIN, directory=tmp_path, TORCHINDUCTOR_CACHE_DIR=cache)
+        return python(TRAIN, directory=tmp_path, TORCHINDUCTOR_CACHE_DIR=cache).split()
 
     # A miss, then a hit: the cache is warm.
     assert train() == ["0", "1", "1", "1"]

@@ -1,9 +1,6 @@
 """DTensor's rules cost nothing until they are needed, and then say how to get them."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
+from fresh_process import python
 
 WITHOUT_THE_IMPORT = """
 import sys, torch, torch.distributed as dist, liger_ops
@@ -24,14 +21,6 @@ dist.destroy_process_group()
 
 
 def test_the_error_names_the_import_and_a_patched_module_makes_it():
-    done = subprocess.run(
-        [sys.executable, "-c", WITHOUT_THE_IMPORT],
-        cwd=Path(__file__).parent.parent,
-        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    error, node = done.stdout.splitlines()
+    error, node = python(WITHOUT_THE_IMPORT, GLOO_SOCKET_IFNAME="lo").splitlines()
     assert "`import liger_ops.distributed`" in error
     assert "liger_rms_norm" in node

@@ -1,11 +1,8 @@
 """Which implementation runs, and the switch between them."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 from checks import run
+from fresh_process import python
 from inputs import Maker
 from op_table import each_op
 
@@ -90,4 +87,4 @@ x = torch.randn(2, 4, requires_grad=True)
 liger_ops.cross_entropy(liger_ops.rms_norm(x), torch.tensor([0, 1])).backward()
 assert x.grad.isfinite().all()
 """
-    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[1], check=True)
+    python(script)
