@@ -2,6 +2,7 @@
 
 import warnings
 from typing import Any
+from weakref import WeakValueDictionary
 
 from torch import nn
 
@@ -18,6 +19,8 @@ _RULES = {
     "loss_head": head.add_to,
     "causal_path": attention.add_to,
 }
+# The modules that a load or a copy has made and not yet filled, by id. Weak, as a load may fail.
+_loading: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 
 
 def _plan(module: nn.Module, options: dict[str, bool]) -> Plan:
@@ -123,11 +126,16 @@ def revive(stock: type[nn.Module]) -> nn.Module:
     """
 
     def set_state(module: nn.Module, state: dict[str, Any]) -> None:
+        _loading.pop(id(module), None)
         stock.__setstate__(module, state)
         saved = state.get(classes.STATE, {})
         options = {name: saved.get(name, False) for name in (*_RULES, "keep_logits")}
         _apply(_plan(module, options), saved.get("head", False))
 
-    return object.__new__(
+    if not _loading:  # once for a whole model, whose norms then share their probes
+        forget_probes()
+    empty: nn.Module = object.__new__(
         classes.patched_class(stock, "loading", lambda: {"__setstate__": set_state})
     )
+    _loading[id(empty)] = empty
+    return empty

@@ -1,5 +1,8 @@
 """Parts are recognised by what they compute: odd names are patched, and look-alikes are left."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -291,6 +294,15 @@ def test_a_norm_whose_helper_was_replaced_is_probed_again(monkeypatch):
     monkeypatch.setattr(F, "rms_norm", lambda *args: 2 * rms_norm(*args))
     with pytest.warns(UserWarning, match="nothing"):
         assert liger_ops.patch(GainNorm()).left
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copied_norm_is_probed_again(monkeypatch, clone):
+    norm, x = GainNorm(), torch.randn(2, 8)
+    assert liger_ops.patch(norm).replaced
+    before, rms_norm = norm(x), F.rms_norm
+    monkeypatch.setattr(F, "rms_norm", lambda *args: 2 * rms_norm(*args))
+    torch.testing.assert_close(clone(norm)(x), 2 * before)
 
 
 def test_pytorchs_norms_without_a_weight_or_an_epsilon():
