@@ -23,18 +23,20 @@ F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float6
 EXTRAS = {"label_smoothing": 0.1, "softcap": 3.0, "lse_square_scale": 0.01}
 # The scale spreads the logits enough for the one-pass kernel's rare branches.
 ONE_PASS = {"weighted": False, "biased": False, "logit_scale": 40.0}
+# Enough rows to outnumber an H100's cores, or the two that the slow interpreter plans for.
+CORES = 132 if torch.cuda.is_available() else 2
 
 # Op, dtype, layout, batch, sequence length, options.
 CASES = [
     ("rms_norm", BF16, "unaligned", 3, 37, {"width": 7}),
     ("rms_norm", BF16, "packed", 3, 7, {"width": 1160, "casting_mode": "gemma", "offset": 1.0}),
     ("rms_norm", F16, "contiguous", 1, 5, {"width": 20000}),
-    ("rms_norm", BF16, "unaligned", 1, 135, {"width": 12291}),  # more rows than a GPU has cores
+    ("rms_norm", BF16, "unaligned", 1, CORES + 3, {"width": 12291}),
     ("rms_norm", F32, "shifted", 1, 3, {"width": 65537}),
     ("layer_norm", F64, "contiguous", 3, 37, {"width": 33}),
     ("layer_norm", BF16, "unaligned", 3, 7, {"width": 5121}),
     ("layer_norm", BF16, "contiguous", 3, 37, {"width": 75}),
-    ("layer_norm", BF16, "contiguous", 1, 267, {"width": 12280}),  # which reads two rows ahead
+    ("layer_norm", BF16, "contiguous", 1, 2 * CORES + 3, {"width": 12280}),  # reads two rows ahead
     ("layer_norm", BF16, "packed", 1, 5, {"width": 20000}),
     ("layer_norm", F16, "contiguous", 1, 3, {"width": 65537}),
     ("poly_norm", F16, "transposed", 3, 37, {"width": 13}),
