@@ -4,14 +4,12 @@ import copy
 import inspect
 import io
 import json
-import os
 import pickle
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
+from fresh_process import python
 
 import liger_ops
 
@@ -19,7 +17,6 @@ from .families import FAMILY, batch, build, pair
 from .steps import HEAD, compare, cpu_only, kinds
 
 pytestmark = cpu_only
-ROOT = Path(__file__).parents[2]
 OPS_OF_KIND = {
     "norms": {"rms_norm", "fused_add_rms_norm"},
     "gated": {"swiglu"},
@@ -173,11 +170,7 @@ print(json.dumps([output.loss.item(), output.logits is None]))
 def test_a_pickle_loads_in_a_fresh_process(tmp_path):
     stock, patched = pair("qwen3")
     (tmp_path / "model").write_bytes(pickle.dumps((patched, batch())))
-    printed = subprocess.check_output(
-        [sys.executable, "-c", LOAD_AND_RUN, tmp_path / "model"],
-        cwd=ROOT,
-        env={**os.environ, "LIGER_OPS_REFERENCE": "1"},
-    )
+    printed = python(LOAD_AND_RUN, tmp_path / "model", LIGER_OPS_REFERENCE="1")
     assert json.loads(printed) == [pytest.approx(stock(**batch()).loss.item(), rel=1e-5), True]
 
 
@@ -210,6 +203,4 @@ def test_plain_modules_are_patched_without_transformers():
         "import sys; sys.modules['transformers'] = None; import torch, liger_ops;"
         "print(liger_ops.patch(torch.nn.Sequential(torch.nn.LayerNorm(4))).replaced[0].detail)"
     )
-    assert (
-        subprocess.check_output([sys.executable, "-c", script], cwd=ROOT).strip() == b"layer_norm"
-    )
+    assert python(script).strip() == "layer_norm"
