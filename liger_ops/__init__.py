@@ -20,6 +20,7 @@ from .functional import (
     rope,
     swiglu,
     tvd,
+    varlen_attention,
 )
 from .hf import PatchReport, patch, unpatch
 
@@ -55,4 +56,5 @@ __all__ = [
     "tvd",
     "unpatch",
     "use_reference",
+    "varlen_attention",
 ]

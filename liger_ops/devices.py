@@ -150,3 +150,17 @@ def profile_of(device: torch.device) -> DeviceProfile:
     if device.type not in BUILT_IN:
         return _INTERPRETER
     return BUILT_IN[device.type](getattr(torch, device.type).get_device_properties(device))
+
+
+@cache
+def has_flash_attention(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    """Whether PyTorch's FlashAttention trains such heads on this device."""
+    if device.type != "cuda" or torch.version.hip is not None:
+        return False
+    if dtype not in (torch.float16, torch.bfloat16) or head_size % 8 or head_size > 256:
+        return False
+    # Between these sizes its backward pass needs more shared memory than most cards have.
+    if 192 < head_size <= 224:
+        return False
+    capable = torch.cuda.get_device_capability(device) >= (8, 0)
+    return capable and torch.backends.cuda.is_flash_attention_available()

@@ -125,6 +125,36 @@ def qk_norm_rope(
     )
 
 
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    causal: bool = True,
+    window: int | None = None,
+    scale: float | None = None,
+    sinks: Tensor | None = None,
+    padding: Tensor | None = None,
+) -> Tensor:
+    """Attention inside each document of a flat batch, in q's shape.
+
+    Under autocast, q, k and v are cast as `F.scaled_dot_product_attention` casts them.
+
+    Args:
+        q, k, v: `[T, Hq, D]`, then `[T, Hk, D]` twice, with Hk dividing Hq.
+        cu_seqlens: int32 `[N + 1]`, rising from 0 to T. Documents may be empty.
+        max_seqlen: an upper bound on a document's length. A tight one is faster.
+        window: a query sees so many keys, itself included; if not `causal`, in each direction.
+        scale: multiplies the scores. The default is `D ** -0.5`.
+        sinks: `[Hq]`, one more logit in each softmax, with no value.
+        padding: the indices of tokens that no query sees. A query that sees nothing gives 0.
+    """
+    return defs.attention.varlen_attention(
+        q, k, v, cu_seqlens, max_seqlen, causal, window, scale, sinks, padding
+    )
+
+
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up` for equal shapes, in the promotion of their dtypes."""
     return defs.gated.swiglu(gate, up)
@@ -191,6 +221,7 @@ def fused_linear_cross_entropy(
     lse_square_scale: float = 0.0,
     logit_scale: float = 1.0,
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
+    skip_ignored: bool = False,
 ) -> Tensor:
     """`cross_entropy(logit_scale * F.linear(x, weight, bias), target)` without all the logits.
 
@@ -201,6 +232,8 @@ def fused_linear_cross_entropy(
         ce_weight: the class weights of `cross_entropy`.
         memory_budget: bytes of working memory, whatever the number of tokens. One token's logits
             are the least that is used.
+        skip_ignored: spends no product on ignored tokens, but waits for the device to count them.
+            While a CUDA graph is being captured, it does the full work instead.
     """
     return defs.linear_cross_entropy.fused_linear_cross_entropy(
         x,
@@ -215,4 +248,5 @@ def fused_linear_cross_entropy(
         lse_square_scale,
         logit_scale,
         memory_budget,
+        skip_ignored,
     )

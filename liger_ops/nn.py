@@ -325,6 +325,8 @@ class FusedLinearCrossEntropyLoss(_CrossEntropy):
     """
 
     ce_weight: Tensor | None
+    # Older pickles lack it.
+    skip_ignored = False
 
     def __init__(
         self,
@@ -337,11 +339,13 @@ class FusedLinearCrossEntropyLoss(_CrossEntropy):
         lse_square_scale: float = 0.0,
         logit_scale: float = 1.0,
         memory_budget: int = ops.DEFAULT_MEMORY_BUDGET,
+        skip_ignored: bool = False,
     ) -> None:
         super().__init__(ignore_index, reduction, label_smoothing, softcap, lse_square_scale)
         self.register_buffer("ce_weight", ce_weight)
         self.logit_scale = logit_scale
         self.memory_budget = memory_budget
+        self.skip_ignored = skip_ignored
 
     def forward(
         self, x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None
@@ -359,6 +363,7 @@ class FusedLinearCrossEntropyLoss(_CrossEntropy):
             self.lse_square_scale,
             self.logit_scale,
             self.memory_budget,
+            self.skip_ignored,
         )
 
     def extra_repr(self) -> str:

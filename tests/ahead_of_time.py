@@ -55,6 +55,7 @@ FULL_TILES = [
     ("geglu", {"width": 4096, "approximate": "tanh"}),
     ("embedding", {"width": 4096}),
     ("tvd", {"width": 4096, "reduction": "none"}),
+    ("varlen_attention", {}),
     ("cross_entropy", COSTLIEST_LOSS),
     (HEAD, dict(COSTLIEST_LOSS, weighted=False, logit_scale=0.5)),
     (HEAD, {"weighted": False, "biased": False, "width": 20001}),

@@ -4,6 +4,8 @@ On float64 inputs a formula gives the true value. In the dtype under test it giv
 that the op is allowed to double.
 """
 
+import itertools
+
 import torch
 import torch.nn.functional as F
 
@@ -115,6 +117,34 @@ def _divide(total, count):
     return total / torch.where(count == 0, 1, count) * (count != 0)
 
 
+def varlen_attention(
+    q, k, v, cu_seqlens, max_seqlen, causal=True, window=None, scale=None, sinks=None, padding=None
+):
+    """As model code writes eager attention, one document at a time."""
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    offsets, results = (
+        cu_seqlens.tolist(),
+        [(q + k + v + (0 if sinks is None else sinks.sum()))[:0]],
+    )
+    for start, end in itertools.pairwise(offsets):
+        at = torch.arange(start, end, device=q.device)
+        distance = at[:, None] - at
+        visible = distance >= 0 if causal else distance == distance
+        if window is not None:
+            visible = visible & (distance.abs() < window)
+        if padding is not None:
+            visible = visible & ~(at[:, None] == padding).any(1)
+        scores = upcast(torch.einsum("ihd,jhd->hij", q[start:end], k[start:end]) * scale)
+        scores = torch.where(visible, scores, -1e30)
+        if sinks is not None:
+            column = sinks.to(scores.dtype)[:, None, None].expand(-1, end - start, 1)
+            scores = torch.cat([scores, column], -1)
+        weights = (scores.softmax(-1)[..., : end - start] * visible).to(q.dtype)
+        results.append(torch.einsum("hij,jhd->ihd", weights, v[start:end]))
+    return torch.cat(results).to(q.dtype)
+
+
 def tvd(p, q, shift_labels=None, reduction="batchmean", ignore_index=-100):
     kept = torch.ones(len(p), dtype=torch.bool, device=p.device)
     if shift_labels is not None:
@@ -158,6 +188,7 @@ def cross_entropy(
 
 
 def fused_linear_cross_entropy(
-    x, weight, target, bias=None, ce_weight=None, logit_scale=1.0, memory_budget=None, **options
+    x, weight, target, bias=None, ce_weight=None, logit_scale=1.0, **options
 ):
+    options = {n: v for n, v in options.items() if n not in ("memory_budget", "skip_ignored")}
     return cross_entropy(logit_scale * F.linear(x, weight, bias), target, ce_weight, **options)

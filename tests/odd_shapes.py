@@ -101,6 +101,10 @@ CASES = [
         7,
         dict(EXTRAS, width=1153, hidden=9, reduction="none", memory_budget=2**15),
     ),
+    ("fused_linear_cross_entropy", BF16, "unaligned", 3, 7, {"width": 1160, "skip_ignored": True}),
+    ("varlen_attention", BF16, "packed", 3, 211, {"width": 72, "window": 37}),
+    ("varlen_attention", F16, "unaligned", 45, 7, {"width": 8, "padded": "ends"}),
+    ("varlen_attention", F32, "shifted", 3, 7, {"width": 6, "padded": "anywhere"}),
 ]
 
 

@@ -127,6 +127,28 @@ def _qwen2vl_mrope(m, batch, seq, width, heads, table, unsqueeze_dim):
     )
 
 
+def _varlen_attention(m, batch, seq, width, heads, sunk, padded, longest=150, **options):
+    """Each row holds a short document, an empty one, and then documents of `longest` tokens."""
+    tokens, longest = batch * seq, min(seq, longest)
+    cuts = [0, longest // 3, *range(longest // 3, seq, longest or 1)]
+    offsets = torch.tensor([row * seq + cut for row in range(batch) for cut in cuts] + [tokens])
+    row_ends = torch.arange(1, batch + 1) * seq - 1
+    padding = {"ends": row_ends, "anywhere": torch.arange(0, tokens, 3)}.get(padded)
+    q, k, v = (m.activation(tokens, count, width) for count in (*heads, heads[1]))
+    if k.stride(0) == 0:  # With equal keys or values, the gradient of q is only rounding error.
+        k, v = (x + m.activation(x.numel()).view(x.shape) for x in (k, v))
+    return dict(
+        q=q,
+        k=k,
+        v=v,
+        cu_seqlens=m.place(offsets, torch.int32),
+        max_seqlen=longest,
+        sinks=m.param(heads[0]) if sunk else None,
+        padding=None if padding is None or not tokens else m.place(padding, torch.int64),
+        **options,
+    )
+
+
 def _gated(m, batch, seq, width, **options):
     shape = (batch, seq, width)
     return dict(gate=m.activation(*shape, std=2.0), up=m.param(*shape), **options)
@@ -329,11 +351,39 @@ OPS = (
             biased=(True, True, False),
             logit_scale=(1.0, 0.5, 1.0, 1.7),
             memory_budget=(2**30, 2**30, 2**13),
+            skip_ignored=(False, True),
         ),
         (*BAD_LOSS, Bad("bias", _narrower), Bad("ce_weight", _narrower), Bad("memory_budget", 0)),
         gemm=True,
         rounds_like="x",
         class_weights="ce_weight",
+    ),
+    Op(
+        "varlen_attention",
+        _varlen_attention,
+        {
+            "width": (16, 8, 64, 6),
+            "heads": ((4, 2), (3, 3), (6, 2), (4, 2), (2, 2), (5, 1)),
+            "causal": (True, True, True, False, False),
+            "window": (None, 2, 3),
+            "scale": (None, 0.3),
+            "sunk": (True, False, True, False, False),
+            "padded": (None, None, "ends", "anywhere", None, "ends"),
+        },
+        (
+            Bad("q", _integers, TypeError),
+            Bad("k", _narrower),
+            Bad("k", lambda k: k.double(), TypeError),
+            Bad("v", lambda v: v[1:]),
+            Bad("cu_seqlens", _integers, TypeError),
+            Bad("cu_seqlens", lambda offsets: offsets[:0]),
+            Bad("max_seqlen", -1),
+            Bad("scale", float("nan")),
+            Bad("sinks", _narrower),
+            Bad("window", 0),
+        ),
+        gemm=True,
+        rounds_like="q",
     ),
 )
 OP = {op.name: op for op in OPS}

@@ -18,6 +18,7 @@ LAYOUTS = {
     "tvd": ("batch", "columns"),
     "cross_entropy": _ROWS,
     "fused_linear_cross_entropy": (*_ROWS, "vocabulary"),
+    "varlen_attention": ("heads",),
 }
 TESTED_UNDER_DTENSOR = frozenset(LAYOUTS)
 
@@ -49,6 +50,8 @@ def sharded_dims(op, arguments, layout):
             if at >= 0 and table.shape[at] == arguments["q"].shape[dim]:
                 dims[name] = at
         return dims
+    if layout == "heads":
+        return {"q": 1, "k": 1, "v": 1, "sinks": 0}
     if layout == "vocabulary":
         return {"weight": 0, "bias": 0}
     if layout == "columns":

@@ -93,11 +93,14 @@ def test_backward_keeps_only_inputs_and_row_statistics(op, backend, device):
     if op.name == "fused_add_rms_norm":
         del allowed["x"], allowed["residual"]
         allowed["h"] = results[1]
+    if op.name == "varlen_attention":
+        allowed["result"] = results[0]
+        saved = [x for x in saved if x.shape != (arguments["q"].shape[1], batch * seq)]
     buffers = {x.untyped_storage().data_ptr() for x in allowed.values()}
     extra = [x for x in saved if x.untyped_storage().data_ptr() not in buffers]
     if op.name in LOSSES:
         extra = [x for x in extra if x.numel() > 3 * batch * seq]
-    if op.gemm:  # It finds its gradients while it has the logits, and keeps those.
+    if op.name == LOSSES[1]:  # It finds its gradients while it has the logits, and keeps those.
         shapes = {x.shape for x in allowed.values()} | {arguments["x"].flatten(0, 1).shape}
         extra = [x for x in extra if x.shape not in shapes]
     assert saved

@@ -25,7 +25,7 @@ def tiny_sample(op, device, variant=0):
     options["width"] = 6
     if op.rotary:
         options["heads"] = (2, 1)
-    if op.gemm:
+    if "hidden" in options:
         options["hidden"] = 3
     return op.sample(Maker(device, torch.float64), batch=2, seq=2, **options)
 

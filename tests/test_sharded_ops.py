@@ -97,6 +97,17 @@ def test_any_other_layout_is_resharded(op, two):
     two.run(check_other_layouts, op.name)
 
 
+def check_heads_of_one_group():
+    op = OP["varlen_attention"]
+    for heads in ((5, 1), (6, 3)):
+        _, sent = compare(op, sample(op, heads=heads), ["heads"])
+        assert sent
+
+
+def test_attention_gathers_heads_whose_groups_the_ranks_would_split(two):
+    two.run(check_heads_of_one_group)
+
+
 def check_partial_inputs():
     op, mesh = OP["swiglu"], mesh_of()
     arguments = sample(op)

@@ -43,6 +43,7 @@ LARGE = [
     ("cross_entropy", 7, dict(EXTRAS, width=20001)),
     (HEAD, 7, dict(EXTRAS, width=5003, weighted=False)),
     (HEAD, 7, {"width": 5003, "weighted": False, "biased": False}),
+    ("varlen_attention", 1400, {"width": 8, "longest": 2}),
 ]
 
 

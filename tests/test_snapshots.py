@@ -29,7 +29,8 @@ liger::tvd(Tensor p, Tensor q, Tensor? shift_labels=None, str reduction="batchme
 liger::fused_add_rms_norm(Tensor x, Tensor residual, Tensor? weight=None, float eps=9.9999999999999995e-07, float offset=0., str casting_mode="llama") -> (Tensor, Tensor)
 liger::qk_norm_rope(Tensor q, Tensor k, Tensor? q_weight, Tensor? k_weight, Tensor cos, Tensor sin, float eps=9.9999999999999995e-07, float offset=0., str casting_mode="llama", int unsqueeze_dim=1) -> (Tensor, Tensor)
 liger::cross_entropy(Tensor logits, Tensor target, Tensor? weight=None, SymInt ignore_index=-100, str reduction="mean", float label_smoothing=0., float? softcap=None, float lse_square_scale=0.) -> Tensor
-liger::fused_linear_cross_entropy(Tensor x, Tensor weight, Tensor target, Tensor? bias=None, Tensor? ce_weight=None, SymInt ignore_index=-100, str reduction="mean", float label_smoothing=0., float? softcap=None, float lse_square_scale=0., float logit_scale=1., SymInt memory_budget=1073741824) -> Tensor""",
+liger::fused_linear_cross_entropy(Tensor x, Tensor weight, Tensor target, Tensor? bias=None, Tensor? ce_weight=None, SymInt ignore_index=-100, str reduction="mean", float label_smoothing=0., float? softcap=None, float lse_square_scale=0., float logit_scale=1., SymInt memory_budget=1073741824, bool skip_ignored=False) -> Tensor
+liger::varlen_attention(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens, SymInt max_seqlen, bool causal=True, SymInt? window=None, float? scale=None, Tensor? sinks=None, Tensor? padding=None) -> Tensor""",
     )
 
 

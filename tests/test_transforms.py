@@ -52,6 +52,8 @@ def test_vmap_over_any_argument_and_backward_through_it(op, backend, device):
 def test_vmap_over_rows_is_one_call_of_the_op(op, reference, device):
     if op.name == "tvd":
         pytest.skip("tvd reduces inside its kernel, so it is called once for each index")
+    if op.name == "varlen_attention":
+        pytest.skip("its rows attend to each other, so it is called once for each index")
     options = {"table": "shared"} if op.rotary else {}
     names = ["indices"] if op.name == "embedding" else choices(op)[0]
     arguments, values, dims = stacked_samples(op, device, names, **options)

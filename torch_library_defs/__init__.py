@@ -4,6 +4,7 @@ Importing this package registers the ops. It needs only torch; `liger_ops` adds 
 """
 
 from . import (
+    attention,
     batching,
     compile_cache,
     cross_entropy,
@@ -12,6 +13,7 @@ from . import (
     head_slab,
     layer_norm,
     linear_cross_entropy,
+    nonzero,
     poly_norm,
     qk_norm_rope,
     rescale,
@@ -21,12 +23,14 @@ from . import (
 )
 
 __all__ = [
+    "attention",
     "cross_entropy",
     "embedding",
     "gated",
     "head_slab",
     "layer_norm",
     "linear_cross_entropy",
+    "nonzero",
     "poly_norm",
     "qk_norm_rope",
     "rescale",

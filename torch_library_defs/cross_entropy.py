@@ -101,12 +101,12 @@ def reduce_rows(
 
 def register_row_formula(forward: Op, backward: Op, positions: tuple[int, ...]) -> None:
     """For an op whose results begin with `RowStats`, and whose backward takes `ROW_GRADS`."""
-    count = len(backward.argument_names) - 5
+    passed_on = [forward.argument_names.index(name) for name in backward.argument_names[5:]]
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(output[2])
-        gradients.save_arguments(ctx, (*output[1:3], *inputs[:count]))
+        gradients.save_arguments(ctx, (*output[1:3], *(inputs[at] for at in passed_on)))
 
     def formula(ctx: Any, grad_losses: Any, grad_lse: Any, *_: Any) -> gradients.Gradients:
         saved = gradients.saved_arguments(ctx)

@@ -17,6 +17,7 @@ from .chunked_head import ChunkedHead, flat_rows
 from .labels import kept_rows
 from .op import Op
 from .precision import compute_dtype
+from .skip_ignored import on_scored_tokens
 from .softmax_rows import LossOptions, RowGrads, RowMath, RowStats
 
 _SLAB = f"SymInt first_class, SymInt classes, {head.HEAD_ARGUMENTS}"
@@ -121,7 +122,7 @@ def _check_values(first_class: int, classes: int, *args: Any) -> None:
 
 
 def _allocate(first_class: int, classes: int, *args: Any) -> tuple[Any, ...]:
-    x, target, predict = args[0], args[2], args[-1]
+    x, target, predict = args[0], args[2], args[-2]
     floats = [target.new_empty(target.shape, dtype=compute_dtype(x)) for _ in range(4 + predict)]
     if not predict:
         return *floats, None, None
@@ -129,7 +130,10 @@ def _allocate(first_class: int, classes: int, *args: Any) -> tuple[Any, ...]:
 
 
 def slab_kernel(math: RowMath, results: tuple[Any, ...], *args: Any) -> None:
-    _Slab(math, *args).slab_statistics(SlabStats(*results))
+    def sweep(results: tuple[Any, ...], *args: Any) -> None:
+        _Slab(math, *args).slab_statistics(SlabStats(*results))
+
+    on_scored_tokens(sweep, linear_cross_entropy_slab, results, args, per_token=(0, 1, 2, 3))
 
 
 def _check_backward(*args: Any) -> None:
@@ -144,8 +148,11 @@ def _allocate_backward(*args: Any) -> gradients.Gradients:
 
 
 def slab_backward_kernel(math: RowMath, results: gradients.Gradients, *args: Any) -> None:
-    grad_losses, grad_lse, _, lse, lse_low, *slab_args = args
-    _Slab(math, *slab_args).gradients(results, RowGrads(grad_losses, grad_lse, lse, lse_low))
+    def sweep(results: gradients.Gradients, *args: Any) -> None:
+        grad_losses, grad_lse, _, lse, lse_low, *slab_args = args
+        _Slab(math, *slab_args).gradients(results, RowGrads(grad_losses, grad_lse, lse, lse_low))
+
+    on_scored_tokens(sweep, linear_cross_entropy_slab_backward, results, args, per_token=(0,))
 
 
 def _no_reference(*args: Any) -> Any:
@@ -153,7 +160,7 @@ def _no_reference(*args: Any) -> Any:
 
 
 linear_cross_entropy_slab = Op(
-    f"linear_cross_entropy_slab({_SLAB}, int predict=0)"
+    f"linear_cross_entropy_slab({_SLAB}, int predict=0, {head.SKIP_IGNORED})"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor?, Tensor?)",
     check=_check,
     check_values=_check_values,
@@ -165,7 +172,7 @@ linear_cross_entropy_slab = Op(
 
 # `lse` and `lse_low` are those of the whole head. The gradient of x is this slab's term of it.
 linear_cross_entropy_slab_backward = Op(
-    f"linear_cross_entropy_slab_backward({loss.ROW_GRADS}, {_SLAB})"
+    f"linear_cross_entropy_slab_backward({loss.ROW_GRADS}, {_SLAB}, {head.SKIP_IGNORED})"
     " -> (Tensor?, Tensor?, Tensor?, Tensor?)",
     check=_check_backward,
     allocate=_allocate_backward,

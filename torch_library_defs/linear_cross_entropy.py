@@ -18,8 +18,9 @@ from . import checks, gradients, softmax_rows
 from . import cross_entropy as loss
 from .chunked_head import ChunkedHead, HeadGrads
 from .op import Composite, Op
-from .precision import autocasting, compute_dtype
+from .precision import autocast, compute_dtype
 from .rescale import rescale
+from .skip_ignored import on_scored_tokens
 from .softmax_rows import LossOptions, RowGrads, RowMath, RowStats
 
 NAME = "fused_linear_cross_entropy"
@@ -29,6 +30,7 @@ HEAD_ARGUMENTS = (
     "Tensor x, Tensor weight, Tensor target, Tensor? bias, Tensor? ce_weight, "
     f"{loss.ROW_OPTIONS}, float logit_scale, SymInt memory_budget"
 )
+SKIP_IGNORED = "bool skip_ignored=False"
 _WRT = (0, 1, 3, 4)
 
 
@@ -43,7 +45,7 @@ def check_head(
     softcap: float | None,
     logit_scale: float,
     memory_budget: int,
-    predict: int = 0,
+    *flags: int,
 ) -> None:
     checks.rows("x", x)
     checks.companion("weight", weight, x)
@@ -73,14 +75,14 @@ def _head(
 
 
 def _allocate_rows(x: Tensor, weight: Tensor, target: Tensor, *options: Any) -> tuple[Any, ...]:
-    predicted = target.new_empty(target.shape, dtype=torch.int64) if options[-1] else None
+    predicted = target.new_empty(target.shape, dtype=torch.int64) if options[7] else None
     return *RowStats.empty(target, compute_dtype(x)), predicted
 
 
 def _rows_reference(
     x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, *options: Any
 ) -> tuple[Any, ...]:
-    loss_options, predict = LossOptions(weight.shape[0], *options[:5]), any(options[6:])
+    loss_options, predict = LossOptions(weight.shape[0], *options[:5]), any(options[6:7])
     with torch.autocast(x.device.type, enabled=False):
         logits = F.linear(x, weight, bias)
     predicted = (logits * loss_options.logit_scale).argmax(-1) if predict else None
@@ -88,11 +90,14 @@ def _rows_reference(
 
 
 def rows_kernel(math: RowMath, results: tuple[Any, ...], *args: Any) -> None:
-    _head(math, *args).statistics(RowStats(*results[:3]), results[3])
+    def sweep(results: tuple[Any, ...], *args: Any) -> None:
+        _head(math, *args).statistics(RowStats(*results[:3]), results[3])
+
+    on_scored_tokens(sweep, linear_cross_entropy_rows, results, args, per_token=(0, 1, 2))
 
 
 linear_cross_entropy_rows = Op(
-    f"linear_cross_entropy_rows({HEAD_ARGUMENTS}, int predict=0)"
+    f"linear_cross_entropy_rows({HEAD_ARGUMENTS}, int predict=0, {SKIP_IGNORED})"
     " -> (Tensor, Tensor, Tensor, Tensor?)",
     check=check_head,
     check_values=_check_values,
@@ -115,16 +120,19 @@ def _allocate_backward(*args: Any) -> gradients.Gradients:
 
 
 def rows_backward_kernel(math: RowMath, results: gradients.Gradients, *args: Any) -> None:
-    grad_losses, grad_lse, _, lse, lse_low, *head_args = args
-    _head(math, *head_args).gradients(results, RowGrads(grad_losses, grad_lse, lse, lse_low))
+    def sweep(results: gradients.Gradients, *args: Any) -> None:
+        grad_losses, grad_lse, _, lse, lse_low, *head_args = args
+        _head(math, *head_args).gradients(results, RowGrads(grad_losses, grad_lse, lse, lse_low))
+
+    on_scored_tokens(sweep, linear_cross_entropy_rows_backward, results, args, per_token=(0,))
 
 
 linear_cross_entropy_rows_backward = Op(
-    f"linear_cross_entropy_rows_backward({loss.ROW_GRADS}, {HEAD_ARGUMENTS})"
+    f"linear_cross_entropy_rows_backward({loss.ROW_GRADS}, {HEAD_ARGUMENTS}, {SKIP_IGNORED})"
     " -> (Tensor?, Tensor?, Tensor?, Tensor?)",
     check=_check_backward,
     allocate=_allocate_backward,
-    reference=loss.differentiate_rows(_rows_reference, _WRT),
+    reference=loss.differentiate_rows(lambda *args: _rows_reference(*args[:-1]), _WRT),
     kernel=partial(rows_backward_kernel, RowMath()),
 )
 loss.register_row_formula(linear_cross_entropy_rows, linear_cross_entropy_rows_backward, _WRT)
@@ -150,7 +158,7 @@ def _total_reference(
     return total, lse, predicted, None, None, None
 
 
-def total_kernel(math: RowMath, results: tuple[Any, ...], *args: Any) -> None:
+def _sweep_total(math: RowMath, results: tuple[Any, ...], *args: Any) -> None:
     total, lse, predicted, *grads = results
     _, loss_scale, z_scale, lse_square_scale, *head_args = args
     stats, scales = (
@@ -163,10 +171,15 @@ def total_kernel(math: RowMath, results: tuple[Any, ...], *args: Any) -> None:
     total.copy_(loss.scaled_total(stats.losses, lse, scales, lse_square_scale))
 
 
+def total_kernel(math: RowMath, results: tuple[Any, ...], *args: Any) -> None:
+    sweep = partial(_sweep_total, math)
+    on_scored_tokens(sweep, linear_cross_entropy_total, results, args, per_token=(1, 3))
+
+
 # Returns the total, then lse, the predictions, and the total's gradients for x, weight and bias.
 linear_cross_entropy_total = Op(
     "linear_cross_entropy_total(int needs, Tensor loss_scale, Tensor z_scale, "
-    f"float lse_square_scale, {HEAD_ARGUMENTS}, int predict=0)"
+    f"float lse_square_scale, {HEAD_ARGUMENTS}, int predict=0, {SKIP_IGNORED})"
     " -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
     check=_check_total,
     check_values=lambda *args: _check_values(*args[4:]),
@@ -201,15 +214,6 @@ def _formula_total(ctx: Any, grad: Tensor | None, *_: Any) -> gradients.Gradient
 linear_cross_entropy_total.register_autograd(_formula_total, setup_context=_setup_total)
 
 
-def _autocast(tensor: Any) -> Any:
-    """Cast as `F.linear` would."""
-    if tensor is None or not tensor.is_floating_point() or tensor.dtype is torch.float64:
-        return tensor
-    return (
-        tensor.to(torch.get_autocast_dtype(tensor.device.type)) if autocasting(tensor) else tensor
-    )
-
-
 def loss_lse_and_predictions(
     x: Tensor,
     weight: Tensor,
@@ -224,11 +228,12 @@ def loss_lse_and_predictions(
     logit_scale: float,
     memory_budget: int,
     predict: bool = False,
+    skip_ignored: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    x, weight, bias = _autocast(x), _autocast(weight), _autocast(bias)
+    x, weight, bias = autocast(x), autocast(weight), autocast(bias)
     ce_weight = loss.widened_class_weight(ce_weight, x)
     head = (x, weight, target, bias, ce_weight, ignore_index, label_smoothing, softcap)
-    args = (*head, logit_scale, memory_budget, int(predict))
+    args = (*head, logit_scale, memory_budget, int(predict), skip_ignored)
     needs = sum(
         1 << bit
         for bit, tensor in enumerate((x, weight, bias, ce_weight))
@@ -254,8 +259,8 @@ fused_linear_cross_entropy = Composite(
     f"{NAME}(Tensor x, Tensor weight, Tensor target, Tensor? bias=None, Tensor? ce_weight=None, "
     'SymInt ignore_index=-100, str reduction="mean", float label_smoothing=0.0, '
     "float? softcap=None, float lse_square_scale=0.0, float logit_scale=1.0, "
-    f"SymInt memory_budget={DEFAULT_MEMORY_BUDGET}) -> Tensor",
+    f"SymInt memory_budget={DEFAULT_MEMORY_BUDGET}, {SKIP_IGNORED}) -> Tensor",
     # The inner ops check the rest, after autocast has had its say on the dtypes.
     check=lambda *args: loss.check_reduction(args[6], args[9]),
-    body=lambda *args: loss_lse_and_predictions(*args)[0],
+    body=lambda *args: loss_lse_and_predictions(*args[:-1], False, args[-1])[0],
 )

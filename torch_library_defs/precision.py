@@ -1,5 +1,7 @@
 """The dtype that arithmetic runs in: fp32, or fp64 when any operand is."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -20,6 +22,15 @@ def promoted(first: Tensor, second: Tensor | None) -> torch.dtype:
 def autocasting(tensor: Tensor) -> bool:
     kind = tensor.device.type
     return kind != "meta" and torch.is_autocast_enabled(kind)
+
+
+def autocast(tensor: Any) -> Any:
+    """The tensor as autocast would hand it to a matrix product."""
+    if tensor is None or not tensor.is_floating_point() or tensor.dtype is torch.float64:
+        return tensor
+    return (
+        tensor.to(torch.get_autocast_dtype(tensor.device.type)) if autocasting(tensor) else tensor
+    )
 
 
 def rounded(value: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,7 +11,7 @@ from torch_library_defs.layout import dense_strides
 from torch_library_defs.precision import compute_dtype
 
 from . import vocabulary
-from .split import Arguments, Axes, Split, leading, register
+from .split import Arguments, Axes, Split, decompose, leading, register
 from .vocabulary import CLASSES
 
 _PER_TOKEN = ("target", "lse", "lse_low", "grad_losses", "grad_lse")
@@ -113,15 +113,10 @@ def _tvd(op: Any, arguments: Arguments) -> Any:
     return split.scalar(found if divisor is None else found / divisor)
 
 
-def _front(op: Any, arguments: Arguments) -> Any:
-    """In inference mode a composite reaches DTensor whole."""
-    return op.body(*arguments.values())
-
-
-register(defs.cross_entropy.cross_entropy, _front)
+register(defs.cross_entropy.cross_entropy, decompose)
 register(defs.cross_entropy.cross_entropy_rows, _rows)
 register(defs.cross_entropy.cross_entropy_rows_backward, _rows_backward)
-register(head.fused_linear_cross_entropy, _front)
+register(head.fused_linear_cross_entropy, decompose)
 register(head.linear_cross_entropy_rows, _head_rows)
 register(head.linear_cross_entropy_rows_backward, _head_rows_backward)
 register(head.linear_cross_entropy_total, _head_total)

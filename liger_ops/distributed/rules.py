@@ -1,5 +1,6 @@
-"""Rules for the norms, the gated activations, the rotary ops and embedding."""
+"""Rules for the norms, the gated activations, the rotary ops, attention and embedding."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch_library_defs as defs
 from torch_library_defs.layout import memory_order
 from torch_library_defs.op import as_tuple
 
-from .split import Arguments, Axes, Split, leading, register
+from .split import Arguments, Axes, Split, decompose, leading, register
 
 
 def _rowwise(
@@ -89,6 +90,35 @@ _register_rotary(
     defs.qk_norm_rope.qk_norm_rope_backward,
     *("q_weight", "k_weight", "cos", "sin"),
 )
+
+
+def _split_heads(op: Any, arguments: Arguments) -> Split:
+    heads: Axes = (None, "heads", None)
+    axes = dict.fromkeys(("q", "k", "v", "grad", "out"), heads)
+    split = Split(op.public_name, arguments, {**axes, "sinks": ("heads",), "lse": ("heads", None)})
+    # A rank's query heads must be whole groups, those of its own key heads.
+    query_heads, key_heads = (arguments[key].shape[1] for key in "qk")
+    shards = math.prod(split.mesh.size(dim) for dim, axis in enumerate(split.chosen) if axis)
+    whole_groups = query_heads == key_heads or key_heads % shards == 0
+    return split if whole_groups else Split(op.public_name, arguments, {})
+
+
+def _attention(op: Any, arguments: Arguments) -> Any:
+    split = _split_heads(op, arguments)
+    out, lse = op.overload(*split.locals().values())
+    tokens, heads, _ = arguments["q"].shape
+    return split.like("q", out), split.result(lse, ("heads", None), (heads, tokens))
+
+
+def _attention_backward(op: Any, arguments: Arguments) -> Any:
+    split = _split_heads(op, arguments)
+    found = op.overload(*split.locals().values())
+    return tuple(map(split.gradient, ("q", "k", "v", "sinks"), found))
+
+
+register(defs.attention.varlen_attention, decompose)
+register(defs.attention.varlen_attention_forward, _attention)
+register(defs.attention.varlen_attention_backward, _attention_backward)
 
 
 def _embedding(op: Any, arguments: Arguments) -> Any:

@@ -24,7 +24,7 @@ Arguments = dict[str, Any]
 # A plain tensor counts as replicated only where it is usual to make one alike on every rank.
 _MAY_BE_PLAIN = {
     *("cos", "sin", "freqs_cis", "indices", "target", "shift_labels", "ce_weight", "class_weight"),
-    *("loss_scale", "z_scale", "factor"),
+    *("loss_scale", "z_scale", "factor", "cu_seqlens", "padding"),
     # Autograd's zeros for a result that was not used.
     *("grad_q", "grad_k"),
 }
@@ -162,6 +162,11 @@ def _tag_compile_cache() -> None:
     tag = f"+liger-rank{torch.distributed.get_rank()}."
     if tag not in torch.compiler.config.cache_key_tag:
         torch.compiler.config.cache_key_tag += tag
+
+
+def decompose(op: Any, arguments: Arguments) -> Any:
+    """The rule of a composite, which in inference mode reaches DTensor whole."""
+    return op.body(*arguments.values())
 
 
 def register(op: Any, rule: Callable[[Signature, Arguments], Any]) -> None:

@@ -1,0 +1,263 @@
+"""Runs `varlen_attention` on the FlashAttention and cuDNN kernels that PyTorch ships.
+
+They trust `cu_seqlens`, so a small Triton kernel goes before them and asserts that it is sound.
+"""
+
+from functools import cache
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+import triton.language as tl
+from torch import Tensor
+from torch.nn.attention import SDPBackend
+
+from torch_library_defs import attention, blockwise_attention
+from torch_library_defs.blockwise_attention import Attention
+from torch_library_defs.gradients import Gradients
+
+from ..backend import kernel_for
+from ..devices import DeviceProfile, has_flash_attention, profile_of
+from .launch import asserting_kernel
+from .tiling import VECTOR_BYTES, Tiling, ceil_div
+
+aten = torch.ops.aten
+
+# FlashAttention lays the documents along a dimension of the grid that ends here.
+_MOST_DOCUMENTS = 65535
+# cuDNN plans anew for each shape, which only long documents repay.
+_SHORTEST_FOR_CUDNN = 1024
+# Its backward pass takes no wider heads in every release.
+_WIDEST_FOR_CUDNN = 128
+
+
+@asserting_kernel
+def _check_offsets(
+    OFFSETS: tl.tensor, count: tl.tensor, tokens: tl.tensor, longest: tl.tensor, T: tl.constexpr
+) -> None:
+    for tile in range(tl.program_id(0), tl.cdiv(count, T.piece), tl.num_programs(0)):
+        at = tile * T.piece + tl.arange(0, T.piece)
+        start = tl.load(OFFSETS + at, at < count, other=0).to(tl.int64)
+        end = tl.load(OFFSETS + at + 1, at + 1 < count, other=0).to(tl.int64)
+        sound = tl.where(at + 1 < count, (start <= end) & (end - start <= longest), start == tokens)
+        sound = sound & ((at > 0) | (start == 0))
+        tl.device_assert(sound | (at >= count), "varlen_attention: cu_seqlens is malformed")
+
+
+@cache
+def _offset_tiles(profile: DeviceProfile) -> Tiling:
+    piece = 128
+    # The kernel keeps no more than sixteen int64 values live for each offset.
+    return Tiling(profile, piece, piece, rows=1, warps=1, live_bytes=16 * 8 * piece)
+
+
+def _asserted(args: tuple[Any, ...]) -> Attention:
+    """The call, once the device has been told to stop if its indices are unsound."""
+    call = Attention(*args)
+    if not call.cu_seqlens.is_contiguous():
+        call = call._replace(cu_seqlens=call.cu_seqlens.contiguous())
+    device, count, tokens = call.q.device, call.cu_seqlens.shape[0], call.q.shape[0]
+    T = _offset_tiles(profile_of(device))
+    operands = (call.cu_seqlens, count, tokens, min(call.max_seqlen, tokens))
+    _check_offsets(device, ceil_div(count, T.piece), operands, T)
+    attention.assert_padding_in_range(call)
+    return call
+
+
+def _aligned(rows: Tensor) -> Tensor:
+    """The kernels read heads as 16-byte vectors."""
+    token, head, channel = rows.stride()
+    if channel == 1 and (rows.data_ptr() | (token | head) * rows.itemsize) % VECTOR_BYTES == 0:
+        return rows
+    return rows.clone(memory_format=torch.contiguous_format)
+
+
+@cache
+def _no_random_state(device: torch.device) -> Tensor:
+    """The backward kernels ask for dropout's random state, and without dropout never read it."""
+    return torch.empty(2, dtype=torch.int64, device=device)
+
+
+class _Route(Protocol):
+    """One way to a fused kernel. It knows nothing of sinks. `lse` is `[Hq, T]`."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]: ...
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+    ) -> tuple[Tensor, ...]: ...
+
+
+class _Flash:
+    """FlashAttention's kernel for documents of any lengths."""
+
+    def __init__(self, call: Attention, window: int | None) -> None:
+        # Told that the longest is one token, it would take every document to hold one.
+        longest = max(min(call.max_seqlen, call.q.shape[0]), 2)
+        self.layout = (call.cu_seqlens, call.cu_seqlens, longest, longest, 0.0, call.causal)
+        self.options: dict[str, Any] = {"scale": call.softmax_scale}
+        if window is not None:
+            ahead = 0 if call.causal else window - 1
+            self.options.update(window_size_left=window - 1, window_size_right=ahead)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        flash = aten._flash_attention_forward.default
+        return flash(q, k, v, *self.layout, False, **self.options)[:2]
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+    ) -> tuple[Tensor, ...]:
+        flash, state = aten._flash_attention_backward.default, _no_random_state(q.device)
+        return flash(grad, q, k, v, out, lse, *self.layout, state, state, **self.options)
+
+
+class _FlashBeforePadding(_Flash):
+    """Causal documents that end in padding, and so have more queries than keys.
+
+    FlashAttention lines up the last query with the last key. We need the first ones lined up, so
+    the tokens go in reversed, and each query looks ahead instead of back.
+    """
+
+    def __init__(self, call: Attention, window: int | None, keys: Tensor, cu_keys: Tensor) -> None:
+        super().__init__(call, None)
+        self.keys, longest = keys.flip(0), self.layout[2]
+        offsets = (call.q.shape[0] - call.cu_seqlens.flip(0), keys.shape[0] - cu_keys.flip(0))
+        self.layout = (*offsets, longest, longest, 0.0, False)
+        self.options.update(window_size_left=0, window_size_right=(window or longest) - 1)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse = super().forward(q.flip(0), k[self.keys], v[self.keys])
+        return out.flip(0), lse.flip(1)
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+    ) -> tuple[Tensor, ...]:
+        grad_q, *of_keys = super().backward(
+            grad.flip(0), q.flip(0), k[self.keys], v[self.keys], out.flip(0), lse.flip(1)
+        )
+        spread = (k.new_zeros(k.shape).index_copy_(0, self.keys, part) for part in of_keys)
+        return grad_q.flip(0), *spread
+
+
+class _Cudnn:
+    """Documents of one length as a dense batch, which on Hopper is nearly twice as fast."""
+
+    def __init__(self, call: Attention, documents: int) -> None:
+        self.rows = (documents, call.q.shape[0] // documents)
+        self.causal, self.scale = call.causal, call.softmax_scale
+
+    def _batched(self, *tensors: Tensor) -> list[Tensor]:
+        return [tensor.unflatten(0, self.rows).transpose(1, 2) for tensor in tensors]
+
+    def is_preferred(self, call: Attention) -> bool:
+        """Whether SDPA would take it, which follows the card and the user's settings."""
+        heads = self._batched(call.q, call.k, call.v)
+        choice = aten._fused_sdp_choice(*heads, is_causal=self.causal, enable_gqa=True)
+        return choice == SDPBackend.CUDNN_ATTENTION.value
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse, *_ = aten._scaled_dot_product_cudnn_attention.default(
+            *self._batched(q, k, v), None, True, 0.0, self.causal, scale=self.scale
+        )
+        return out.transpose(1, 2).flatten(0, 1), lse.transpose(0, 1).flatten(1)
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+    ) -> tuple[Tensor, ...]:
+        heads = self._batched(grad.contiguous(), q, k, v, out)
+        lse = lse.unflatten(1, self.rows).transpose(0, 1).contiguous()[..., None]
+        state, length = _no_random_state(q.device)[0], self.rows[1]
+        options = (state, state, None, None, None, length, length, 0.0, self.causal)
+        grads = aten._scaled_dot_product_cudnn_attention_backward.default(
+            *heads, lse, *options, scale=self.scale
+        )
+        return tuple(part.transpose(1, 2).flatten(0, 1) for part in grads)
+
+
+def _padded_route(call: Attention, window: int | None) -> _Route | None:
+    """Reading where the padding lies waits for the device, which a CUDA graph cannot."""
+    if not call.causal or torch.cuda.is_current_stream_capturing():
+        return None
+    is_key = call.is_key()
+    starts_run = is_key & F.pad(~is_key[:-1], (1, 0))
+    starts_run = F.pad(starts_run, (0, 1)).index_fill_(0, call.cu_seqlens.long(), False)
+    key_after_padding, count = torch.stack((starts_run.sum(), is_key.sum())).tolist()
+    if key_after_padding or count == 0:
+        return None
+    cu_keys = F.pad(is_key.cumsum(0, dtype=torch.int32), (1, 0))[call.cu_seqlens]
+    keys = torch.argsort(~is_key, stable=True)[:count]
+    return _FlashBeforePadding(call, window, keys, cu_keys)
+
+
+def _route(call: Attention) -> _Route | None:
+    """The fastest fused kernel for this call; None where there is none."""
+    q, documents = call.q, call.cu_seqlens.shape[0] - 1
+    tokens, _, head_size = q.shape
+    if not has_flash_attention(q.device, q.dtype, head_size) or q.numel() == 0:
+        return None
+    # The kernels scale a row's greatest score, and so take the scale to be positive.
+    if not 0 < documents <= _MOST_DOCUMENTS or call.softmax_scale <= 0:
+        return None
+    longest = min(call.max_seqlen, tokens)
+    window = call.window if call.window is not None and call.window < longest else None
+    if call.padding is not None and call.padding.shape[0]:
+        return _padded_route(call, window)
+    if (
+        documents * longest == tokens
+        and window is None
+        and longest >= _SHORTEST_FOR_CUDNN
+        and head_size <= _WIDEST_FOR_CUDNN
+        and not torch.are_deterministic_algorithms_enabled()
+        and (dense := _Cudnn(call, documents)).is_preferred(call)
+    ):
+        return dense
+    return _Flash(call, window)
+
+
+def _hand_over(result: Tensor, value: Tensor) -> None:
+    """ATen's kernels allocate for themselves, so the result takes their memory without a copy."""
+    value = value.contiguous()
+    result.set_(value.untyped_storage(), value.storage_offset(), result.shape, result.stride())
+
+
+def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
+    """A sink only takes a share of each softmax. The fused backward then needs no change."""
+    of_keys = lse.masked_fill(lse == torch.inf, -torch.inf)
+    total = torch.logaddexp(of_keys, sinks.to(lse.dtype)[:, None])
+    total.masked_fill_(total == -torch.inf, torch.inf)
+    return out.mul_((of_keys - total).exp().t()[..., None]), total
+
+
+@kernel_for(attention.varlen_attention_forward)
+def forward(results: tuple[Tensor, Tensor], *args: Any) -> None:
+    call = _asserted(args)
+    route = _route(call)
+    if route is None:
+        out, lse = blockwise_attention.forward(call)
+    else:
+        out, lse = route.forward(_aligned(call.q), _aligned(call.k), _aligned(call.v))
+        if call.sinks is not None:
+            out, lse = _with_sinks(out, lse, call.sinks)
+    _hand_over(results[0], out)
+    _hand_over(results[1], lse)
+
+
+@kernel_for(attention.varlen_attention_backward)
+def backward(
+    results: Gradients, grad: Tensor, needs: int, out: Tensor, lse: Tensor, *args: Any
+) -> None:
+    call = _asserted(args)
+    route = _route(call)
+    if route is None:
+        blockwise_attention.backward(results, grad, call)
+        return
+    *of_heads, of_sinks = results
+    if any(result is not None for result in of_heads):
+        operands = map(_aligned, (grad, call.q, call.k, call.v, out))
+        found = route.backward(*operands, lse.contiguous())  # type: ignore[call-arg]
+        for result, value in zip(of_heads, found, strict=True):
+            if result is not None:
+                _hand_over(result, value)
+    if of_sinks is not None and call.sinks is not None:
+        shares = (call.sinks.to(lse.dtype)[:, None] - lse).exp()
+        of_sinks.copy_(-(shares * (grad.float() * out).sum(-1).t()).sum(1))
