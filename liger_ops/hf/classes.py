@@ -13,6 +13,8 @@ from torch import nn
 # In the instance's __dict__, as plain data: it is pickled, and its coming and going is what makes
 # torch.compile drop a graph of the other class.
 STATE = "_liger_patch"
+# Beside it, what a patched instance needs at run time. It is not pickled.
+RUN_TIME = "_liger_run_time"
 _STOCK = "_liger_stock"
 
 _subclasses: dict[Hashable, type] = {}
@@ -50,12 +52,15 @@ def patched_class(
     return _subclasses[stock, key]
 
 
-def set_class(module: nn.Module, cls: type, state: dict[str, Any] | None) -> None:
+def set_class(
+    module: nn.Module, cls: type, state: dict[str, Any] | None, run_time: Any = None
+) -> None:
     module.__class__ = cls
     attributes = vars(module)
-    attributes.pop(STATE, None)
-    if state is not None:
-        attributes[STATE] = state
+    for name, value in ((STATE, state), (RUN_TIME, run_time)):
+        attributes.pop(name, None)
+        if value is not None:
+            attributes[name] = value
     # Accelerate's hooks keep the method that they wrapped, and leave it behind when removed.
     for name in ("_old_forward", "forward"):
         bound = attributes.get(name)
@@ -76,4 +81,5 @@ def is_own(bound: Any, cls: type) -> bool:
 def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
     from .patching import revive
 
-    return revive, (stock_class(module),), module.__getstate__()
+    state = {name: value for name, value in module.__getstate__().items() if name != RUN_TIME}
+    return revive, (stock_class(module),), state

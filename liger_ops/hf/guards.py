@@ -11,6 +11,14 @@ from torch.nn.modules import module as every_module
 from torch_library_defs.checks import FLOATS
 from torch_library_defs.sharded import is_sharded
 
+# Hooks that place weights or record outputs, and take tensors of any shape.
+HARMLESS_HOOKS = (
+    "torch.distributed.fsdp",
+    "torch.distributed._composable",
+    "deepspeed.runtime.zero",
+    "transformers.utils.output_capturing",
+)
+
 
 def ordinary(*tensors: Any) -> bool:
     """Plain floating tensors, or None. Subclasses, such as quantised weights, run stock code."""
@@ -78,6 +86,21 @@ def unobserved(module: nn.Module) -> bool:
         or forward_is_replaced(module)
         or has_global_or_backward_hooks(module)
     )
+
+
+def only_hooked_by(module: nn.Module, packages: tuple[str, ...]) -> bool:
+    """Whether every hook on the module comes from these packages, or is accelerate's for devices."""
+    if has_global_or_backward_hooks(module):
+        return False
+    if module._forward_pre_hooks or module._forward_hooks:
+        for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+            # Modules that FSDP shards as a group have functions for hooks, not methods.
+            owner = type(hook.__self__) if isinstance(hook, MethodType) else hook
+            if not (getattr(owner, "__module__", None) or "").startswith(packages):
+                return False
+    if not forward_is_replaced(module):
+        return True
+    return type(module.__dict__.get("_hf_hook")).__name__ == "AlignDevicesHook"
 
 
 def compiling() -> bool:

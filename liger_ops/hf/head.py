@@ -55,7 +55,7 @@ def _step(statement: ast.Assign, name: str) -> tuple[Any, ...] | None:
     return None
 
 
-class _Route(NamedTuple):
+class Route(NamedTuple):
     """The way from the head to the loss, in a method's syntax tree."""
 
     projection: ast.Call
@@ -65,7 +65,7 @@ class _Route(NamedTuple):
     in_results: list[ast.Name]
 
 
-def _find_route(method: Method) -> _Route | str:
+def find_route(method: Method) -> Route | str:
     """The route, or why there is none."""
     wanted = f"{method.self_name}.loss_function"
     calls = [call for call in method.nodes(ast.Call) if ast.unparse(call.func) == wanted]
@@ -105,7 +105,7 @@ def _find_route(method: Method) -> _Route | str:
         return "its forward reads the logits for more than the loss"
     if len(mentions(method.tree, name, ast.Store)) != len(steps) + 1:
         return "it changes the logits on the way to the loss"
-    return _Route(projection, branch.test, steps, call, in_results)
+    return Route(projection, branch.test, steps, call, in_results)
 
 
 def _objection(plan: Plan, head: Any) -> str | None:
@@ -116,7 +116,7 @@ def _objection(plan: Plan, head: Any) -> str | None:
     return None
 
 
-def _has_language_head(plan: Plan) -> bool:
+def has_language_head(plan: Plan) -> bool:
     if not hasattr(plan.stock, "get_output_embeddings"):
         return False
     takes_labels = "labels" in inspect.signature(plan.stock.forward).parameters
@@ -125,9 +125,9 @@ def _has_language_head(plan: Plan) -> bool:
 
 def add_to(plan: Plan) -> None:
     method = plan.method("forward")
-    route = (plan.unreadable or "it has no forward") if method is None else _find_route(method)
+    route = (plan.unreadable or "it has no forward") if method is None else find_route(method)
     if method is None or isinstance(route, str):
-        if _has_language_head(plan):
+        if has_language_head(plan):
             plan.left("loss_head", str(route))
         return
     head = method.resolve(route.projection.func)

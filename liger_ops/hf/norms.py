@@ -2,6 +2,7 @@
 
 Under torch.compile these are left to Inductor. Inside a step its norms measure as fast, since it
 fuses into them the sums of the gradients from several projections, and they take less host time.
+The exception is a number of tokens that depends on data, for which it plans reductions poorly.
 """
 
 import ast
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from torch_library_defs import layer_norm, rms_norm
 from torch_library_defs.precision import autocasting
+from torch_library_defs.torch_internals import has_data_dependent_sizes
 
 from .. import functional
 from . import guards, probe
@@ -168,11 +170,15 @@ def fusable_arguments(module: Any, x: Tensor) -> tuple[Any, ...] | None:
     return _arguments(form, module, x)
 
 
+def _runs_our_norms() -> bool:
+    return not guards.compiling() or has_data_dependent_sizes()
+
+
 def _members(stock: Any, form: NormForm) -> dict[str, Any]:
     op: Any = functional.layer_norm if form.centred else functional.rms_norm
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and not kwargs and not guards.compiling():
+        if len(args) == 1 and not kwargs and _runs_our_norms():
             arguments = _arguments(form, self, args[0])
             if arguments is not None:
                 return op(args[0], *arguments)
@@ -183,7 +189,7 @@ def _members(stock: Any, form: NormForm) -> dict[str, Any]:
 
 def add_then_norm(norm: nn.Module, first: Any, second: Any) -> tuple[Any, Any]:
     supported = guards.ordinary(first, second) or guards.alike_sharded((first, second), (), 1)
-    if not guards.compiling() and supported and first.shape == second.shape:
+    if _runs_our_norms() and supported and first.shape == second.shape:
         wider = first if first.element_size() >= second.element_size() else second
         arguments = fusable_arguments(norm, wider)
         if arguments is not None:

@@ -10,7 +10,7 @@ from .source import Method, SourceUnavailableError
 
 
 class Plan:
-    def __init__(self, module: nn.Module, options: dict[str, bool]) -> None:
+    def __init__(self, module: nn.Module, options: dict[str, Any]) -> None:
         self.module, self.options = module, options
         self.stock = stock_class(module)
         # (kind, whether it is replaced, detail)
@@ -19,6 +19,14 @@ class Plan:
         # A child that has to take part in this module's loss.
         self.head: nn.Module | None = None
         self.mixin: type | None = None
+        # A decoder's layers, and whether this module tells its decoder which results it reads.
+        self.layers: nn.ModuleList | None = None
+        self.makes_request = False
+        # An object that the patched instance holds, and that is made again rather than pickled.
+        self.run_time: Any = None
+        # Edits that would hide a pattern from the rules that follow.
+        self.last_edits: list[Callable[[], None]] = []
+        self._wrappers: list[Callable[[Any], Any]] = []
         self._members: dict[Hashable, Callable[[], dict[str, Any]]] = {}
         self._methods: dict[str, Method | None] = {}
 
@@ -31,6 +39,13 @@ class Plan:
     def add_members(self, key: Hashable, make: Callable[[], dict[str, Any]]) -> None:
         """Members of the patched class. Equal keys promise equal members."""
         self._members[key] = make
+
+    def has_member(self, key: Hashable) -> bool:
+        return key in self._members
+
+    def wrap_forward(self, wrapper: Callable[[Any], Any]) -> None:
+        """The patched class gets `wrapper(forward)`, where `forward` has all other changes."""
+        self._wrappers.append(wrapper)
 
     def method(self, name: str) -> Method | None:
         """The method's syntax tree, to be edited in place; None if there is none to edit."""
@@ -51,10 +66,12 @@ class Plan:
     def key(self) -> tuple[Hashable, ...]:
         """Modules of one class with equal keys share a patched class. Empty if nothing changes."""
         edits = ((name, method.key()) for name, method in self._edited().items())
-        return (*self._members, *edits, *([self.mixin] if self.mixin else []))
+        return (*self._members, *edits, *self._wrappers, *([self.mixin] if self.mixin else []))
 
     def members(self) -> dict[str, Any]:
         members: dict[str, Any] = {name: method.build() for name, method in self._edited().items()}
         for make in self._members.values():
             members |= make()
+        for wrapper in self._wrappers:
+            members["forward"] = wrapper(members.get("forward", self.stock.forward))
         return members

@@ -67,6 +67,12 @@ def _values_and_gradients(function: Callable[..., Any], inputs: Sequence[Tensor]
     return [*results, *torch.autograd.grad(results, leaves, weights)]
 
 
+def close(a: Tensor, b: Tensor, tolerance: float) -> bool:
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    return bool((a - b).abs().max() <= tolerance * b.abs().max())
+
+
 def agree(
     stock: Callable[..., Any], ours: Callable[..., Any], *inputs: Tensor, tolerance: float = 2e-5
 ) -> bool:
@@ -74,9 +80,4 @@ def agree(
     first, second = (attempt(_values_and_gradients, side, inputs) for side in (stock, ours))
     if first is None or second is None or len(first) != len(second):
         return False
-    return all(
-        a.shape == b.shape
-        and a.dtype == b.dtype
-        and bool((a - b).abs().max() <= tolerance * b.abs().max())
-        for a, b in zip(first, second, strict=True)
-    )
+    return all(close(a, b, tolerance) for a, b in zip(first, second, strict=True))

@@ -94,6 +94,7 @@ class Method:
         self.tree = copy.deepcopy(_parse(self.function))
         self.self_name = self.tree.args.args[0].arg
         self.parameters = {arg.arg for arg in (*self.tree.args.args, *self.tree.args.kwonlyargs)}
+        self.kwargs_name = self.tree.args.kwarg and self.tree.args.kwarg.arg
         self._bound: dict[str, Hashable] = {}
 
     @property
@@ -134,6 +135,12 @@ class Method:
                     setattr(parent, field, ast.copy_location(new, old))
                 elif isinstance(value, list) and old in value:
                     value[value.index(old)] = ast.copy_location(new, old)
+
+    def insert(self, at: int, source: str) -> None:
+        """Puts a statement at that place in the body, with the line number of its neighbour."""
+        body = self.tree.body
+        line = body[min(at, len(body) - 1)].lineno
+        body.insert(at, ast.increment_lineno(ast.parse(source).body[0], line - 1))
 
     def nodes(self, kind: type[Any]) -> list[Any]:
         return [node for node in ast.walk(self.tree) if isinstance(node, kind)]

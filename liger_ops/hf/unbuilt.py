@@ -1,6 +1,5 @@
 """Carries a loss head's logits, unbuilt, from the head to `self.loss_function`."""
 
-from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -40,16 +39,7 @@ def head_members(stock: Any) -> dict[str, Any]:
 
 def only_places_weights(head: nn.Module) -> bool:
     """Whether every hook on the head is one that does not read the logits."""
-    if guards.has_global_or_backward_hooks(head):
-        return False
-    for hook in (*head._forward_pre_hooks.values(), *head._forward_hooks.values()):
-        # Modules that FSDP shards as a group have functions for hooks, not methods.
-        owner = type(hook.__self__) if isinstance(hook, MethodType) else hook
-        if not (getattr(owner, "__module__", None) or "").startswith("torch.distributed.fsdp"):
-            return False
-    if not guards.forward_is_replaced(head):
-        return True
-    return type(head.__dict__.get("_hf_hook")).__name__ == "AlignDevicesHook"
+    return guards.only_hooked_by(head, ("torch.distributed.fsdp",))
 
 
 def _can_wait(head: Any) -> bool:
@@ -68,13 +58,15 @@ def shifts_labels(loss_function: Any) -> bool | None:
     return False if loss_function is loss_utils.ForMaskedLMLoss else None
 
 
+def can_fuse(model: nn.Module, head: Any, for_loss: bool) -> bool:
+    if not (for_loss and model.training and _can_wait(head)):
+        return False
+    return shifts_labels(model.loss_function) is not None
+
+
 def project(model: nn.Module, head: Any, x: Any, for_loss: bool) -> Any:
-    if (
-        for_loss
-        and model.training
-        and _can_wait(head)
-        and (guards.ordinary(x) or guards.alike_sharded((x,), (head.weight, head.bias), 1))
-        and shifts_labels(model.loss_function) is not None
+    if can_fuse(model, head, for_loss) and (
+        guards.ordinary(x) or guards.alike_sharded((x,), (head.weight, head.bias), 1)
     ):
         return Unbuilt(head, x)
     return head(x)
@@ -107,6 +99,15 @@ def returned(logits: Any) -> Any:
     return None if isinstance(logits, Unbuilt) else logits
 
 
+def targets(shifts: bool, labels: Tensor, ignore_index: int, shift_labels: Any) -> Tensor:
+    """Each position's target, as transformers' token losses find it."""
+    if not shifts:
+        return labels
+    if shift_labels is not None:
+        return shift_labels
+    return F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
+
+
 def _token_loss(
     shifts: bool,
     /,
@@ -118,12 +119,7 @@ def _token_loss(
     shift_labels: Tensor | None = None,
     **ignored: Any,
 ) -> Tensor:
-    if shifts:
-        labels = (
-            F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
-            if shift_labels is None
-            else shift_labels
-        )
+    labels = targets(shifts, labels, ignore_index, shift_labels)
     reduction: Any = "mean" if num_items_in_batch is None else "sum"
 
     def target_for(rows: Tensor) -> Tensor:
@@ -151,6 +147,7 @@ def _token_loss(
             reduction=reduction,
             softcap=softcap,
             logit_scale=scale if softcap is None else scale * softcap,
+            skip_ignored=True,
         )
 
     if not isinstance(logits, Unbuilt):
