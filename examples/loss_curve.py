@@ -1,4 +1,4 @@
-"""Trains a small Llama twice from the same weights, stock and patched, and compares the losses.
+"""Trains a small Llama on padded batches, stock and patched, and compares the losses.
 
 python examples/loss_curve.py --compile --plot loss_curve.png
 
@@ -7,23 +7,31 @@ Needs transformers and matplotlib. The text is read as bytes, so nothing is down
 
 import argparse
 import copy
+import random
 from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, LlamaConfig, get_cosine_schedule_with_warmup
+from transformers import (
+    AutoModelForCausalLM,
+    ByT5Tokenizer,
+    DataCollatorForLanguageModeling,
+    LlamaConfig,
+    get_cosine_schedule_with_warmup,
+)
 
 import liger_ops
 from liger_ops._cli import CommandError, default_device, environment, positive_int
-from liger_ops.demo.cli import batches, read_text
+from liger_ops.demo.passages import read_passages
 
 LEARNING_RATE = 1e-3
+BATCH, LONGEST = 8, 1024
 
 
 def build(layers: int, device: torch.device) -> nn.Module:
     config = LlamaConfig(
-        vocab_size=256,
+        vocab_size=384,
         hidden_size=256,
         intermediate_size=768,
         num_hidden_layers=layers,
@@ -35,15 +43,23 @@ def build(layers: int, device: torch.device) -> nn.Module:
     return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(device).train()
 
 
-def train(model: nn.Module, text: Tensor, steps: int, device: torch.device) -> Tensor:
-    """The loss at each step. Every call sees the same batches."""
+def padded_batches(
+    passages: list[str], steps: int, device: torch.device
+) -> list[dict[str, Tensor]]:
+    tokenizer, generator = ByT5Tokenizer(), random.Random(0)
+    rows = [tokenizer(text, truncation=True, max_length=LONGEST) for text in passages]
+    collate = DataCollatorForLanguageModeling(tokenizer, mlm=False)
+    return [dict(collate(generator.choices(rows, k=BATCH)).to(device)) for _ in range(steps)]
+
+
+def train(model: nn.Module, batches: list[dict[str, Tensor]]) -> Tensor:
+    """The loss at each step."""
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.9, 0.95))
     # Without warm-up and clipping, loss spikes turn any rounding difference into another curve.
-    schedule = get_cosine_schedule_with_warmup(optimizer, steps // 10, steps)
-    data, losses = batches(text, device), []
-    for _ in range(steps):
-        ids, _ = next(data)
-        loss = model(input_ids=ids, labels=ids).loss
+    schedule = get_cosine_schedule_with_warmup(optimizer, len(batches) // 10, len(batches))
+    losses = []
+    for batch in batches:
+        loss = model(**batch).loss
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -75,7 +91,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--text", type=Path, help="train on this file (default: Python's help)")
     parser.add_argument("--steps", type=positive_int, default=200, help="default: 200")
     parser.add_argument("--layers", type=positive_int, default=4, help="default: 4")
-    parser.add_argument("--compile", action="store_true", help="compile the patched model")
+    parser.add_argument("--compile", action="store_true", help="patch with compile=True")
     parser.add_argument(
         "--plot", type=Path, default=Path("loss_curve.png"), help="default: loss_curve.png"
     )
@@ -83,18 +99,16 @@ def main(argv: list[str] | None = None) -> None:
     if not args.plot.parent.is_dir():
         parser.error(f"{args.plot.parent} is not a directory")
     try:
-        text = read_text(args.text)
+        passages = read_passages(args.text)
     except CommandError as error:
         parser.error(str(error))
 
     device = default_device()
     stock_model = build(args.layers, device)
     model = copy.deepcopy(stock_model)
-    print(liger_ops.patch(model, strict=True), flush=True)
-    if args.compile:
-        model = torch.compile(model, fullgraph=True)
-    stock = train(stock_model, text, args.steps, device)
-    patched = train(model, text, args.steps, device)
+    print(liger_ops.patch(model, strict=True, unpad=True, compile=args.compile), flush=True)
+    batches = padded_batches(passages, args.steps, device)
+    stock, patched = train(stock_model, batches), train(model, batches)
 
     label = "patched, compiled" if args.compile else "patched, eager"
     gaps = (patched - stock).abs()
@@ -102,7 +116,8 @@ def main(argv: list[str] | None = None) -> None:
     print(f"{label:<19}{patched[0]:.4f} -> {patched[-1]:.4f}")
     print(f"{'largest gap':<19}{gaps.max():.4f} at step {int(gaps.argmax()) + 1}")
     print(f"{'final gap':<19}{gaps[-1]:.4f}")
-    title = f"A Llama of {args.layers} layers in bf16, on {environment(device)['device']}"
+    where = environment(device)["device"]
+    title = f"A Llama of {args.layers} layers in bf16, on padded batches; {where}"
     draw(stock, patched, label, title, args.plot)
     print(f"{'plot':<19}{args.plot}")
 

@@ -1,8 +1,10 @@
-"""Results as a chart: each implementation's share of each case's floor."""
+"""Results as a chart: each implementation's share of each case's floor, or fine-tuning speed."""
 
 from pathlib import Path
+from typing import Any
 
 from liger_ops._cli import CommandError
+from liger_ops.bench import finetune
 from liger_ops.bench.results import Record, case_label, names, share
 
 # Colour and shape both differ, so that the chart reads without colour too.
@@ -16,13 +18,10 @@ _STYLES = {
 }
 
 
-def draw(results: Record, path: Path) -> None:
+def _ops_figure(cases: list[Record], title: str) -> Any:
     from matplotlib.figure import Figure  # no pyplot, so no display is needed
     from matplotlib.ticker import PercentFormatter
 
-    cases = [case for case in results["cases"] if case["kind"] == "device" and case["floor"]]
-    if not cases:
-        raise CommandError("there are no device times to chart")
     figure = Figure(figsize=(11, 1.9 + 0.27 * len(cases)), layout="constrained")
     axes = figure.add_subplot()
     axes.axvline(1.0, color="#444444", linewidth=0.8)
@@ -51,10 +50,20 @@ def draw(results: Record, path: Path) -> None:
     axes.grid(color="#e6e6e6")
     axes.set_axisbelow(True)
     axes.spines[["top", "right"]].set_visible(False)
-    where = results["environment"]
-    axes.set_title(f"{where.get('device')}, torch {where.get('torch')}", loc="left")
+    axes.set_title(title, loc="left")
     if axes.collections:
         figure.legend(loc="outside upper right", ncols=7, frameon=False)
+    return figure
+
+
+def draw(results: Record, path: Path) -> None:
+    where = results["environment"]
+    title = f"{where.get('device')}, torch {where.get('torch')}"
+    cases = [case for case in results["cases"] if case["kind"] == "device" and case["floor"]]
+    runs = [run for run in results.get("finetune", []) if "failed" not in run]
+    if not (cases or runs):
+        raise CommandError("there are no device times to chart")
+    figure = finetune.report.figure(runs, title) if runs else _ops_figure(cases, title)
     try:
         figure.savefig(path, format="png", dpi=120)
     except OSError as error:

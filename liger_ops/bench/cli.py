@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from liger_ops._cli import CommandError, environment, positive_int
-from liger_ops.bench import chart, peers, steps, table
+from liger_ops.bench import chart, finetune, peers, steps, table, varlen
 from liger_ops.bench.measure import measure_case
 from liger_ops.bench.ops import OPS, Shape
 from liger_ops.bench.probe import CudaProbe, Probe, is_broken
@@ -21,7 +21,8 @@ from liger_ops.bench.suites import DEFAULT_SUITES, SUITES, Case
 from liger_ops.bench.trial import DTYPES
 from liger_ops.bench.warm import warm_caches
 
-_STEPS = "steps"  # the suite of whole models, which has tasks rather than cases
+# These suites have no cases of single ops, and run only when they are asked for.
+_OTHER_SUITES = _STEPS, _FINETUNE, _VARLEN = "steps", "finetune", "varlen"
 
 
 def _shape(text: str) -> Shape:
@@ -38,7 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
             flag, nargs="+", action="extend", choices=choices, metavar="NAME", help=summary
         )
 
-    several("--suite", [*SUITES, _STEPS], "all but sweep and steps")
+    several("--suite", [*SUITES, *_OTHER_SUITES], " ".join(DEFAULT_SUITES))
     several("--op", list(OPS), "all")
     parser.add_argument(
         "--shape",
@@ -49,12 +50,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     several("--dtype", list(DTYPES), "each case's own, mostly bf16")
     several("--impl", list(peers.IMPLEMENTATIONS), "all installed but inductor-autotune")
-    several("--model", list(steps.MODELS), "all; for --suite steps")
+    models = dict.fromkeys([*steps.MODELS, *(each.model.name for each in finetune.WORKLOADS)])
+    several("--model", list(models), "all; for --suite steps or finetune")
     parser.add_argument(
         "--layers",
         type=positive_int,
         metavar="N",
-        help="cut the models of --suite steps to N layers",
+        help="cut the models of --suite steps or finetune to N layers",
     )
     parser.add_argument(
         "--jobs", type=positive_int, metavar="N", help="compile in N processes before timing"
@@ -90,10 +92,12 @@ def select_cases(args: argparse.Namespace) -> list[Case]:
             raise CommandError("--shape needs --op, and takes the place of --suite")
         cases = [_case_at(op, shape) for op in args.op for shape in args.shape]
     else:
-        suites = [suite for suite in args.suite or DEFAULT_SUITES if suite != _STEPS]
+        suites = [suite for suite in args.suite or DEFAULT_SUITES if suite in SUITES]
         if not suites:
             if args.op or args.dtype or args.impl:
-                raise CommandError("--op, --dtype and --impl do not apply to --suite steps")
+                raise CommandError(
+                    f"--op, --dtype and --impl do not apply to --suite {args.suite[0]}"
+                )
             return []
         cases = [case for suite in suites for case in SUITES[suite]]
         cases = [case for case in cases if not args.op or case.op in args.op]
@@ -102,17 +106,33 @@ def select_cases(args: argparse.Namespace) -> list[Case]:
     return list(dict.fromkeys(_in_dtype(c, d) for c in cases for d in args.dtype or [c.dtype]))
 
 
+def _check_model_suites(args: argparse.Namespace) -> None:
+    asked = [suite for suite in args.suite or () if suite in (_STEPS, _FINETUNE)]
+    if not asked and (args.model or args.layers):
+        raise CommandError("--model and --layers need --suite steps or finetune")
+    if asked and find_spec("transformers") is None:
+        raise CommandError(f"--suite {asked[0]} needs transformers (pip install transformers)")
+    if args.chart and args.suite and set(args.suite) <= {_STEPS, _VARLEN}:
+        raise CommandError(f"--chart draws single ops or finetune, not --suite {args.suite[0]}")
+    if _STEPS in asked and (other := set(args.model or ()) - set(steps.MODELS)):
+        raise CommandError(f"--suite steps has no model {min(other)}; only finetune has")
+
+
 def _select_models(args: argparse.Namespace) -> list[steps.Model]:
-    if _STEPS not in (args.suite or ()):
-        if args.model or args.layers:
-            raise CommandError("--model and --layers need --suite steps")
-        return []
-    if find_spec("transformers") is None:
-        raise CommandError("--suite steps needs transformers (pip install transformers)")
-    if args.chart and set(args.suite) == {_STEPS}:
-        raise CommandError("--chart draws single ops, and --suite steps has none")
-    names = dict.fromkeys(args.model or steps.MODELS)
+    names = dict.fromkeys(args.model or steps.MODELS) if _STEPS in (args.suite or ()) else ()
     return [steps.MODELS[name].shrunk(args.layers) for name in names]
+
+
+def _select_workloads(args: argparse.Namespace) -> list[finetune.Workload]:
+    workloads = [
+        replace(workload, model=workload.model.shrunk(args.layers))
+        for workload in (finetune.WORKLOADS if _FINETUNE in (args.suite or ()) else ())
+        if not args.model or workload.model.name in args.model
+    ]
+    if any(workload.lora for workload in workloads) and find_spec("peft") is None:
+        print("peft is not installed (pip install peft), so LoRA is left out", file=sys.stderr)
+        return [workload for workload in workloads if not workload.lora]
+    return workloads
 
 
 def _select_implementations(chosen: list[str] | None) -> list[str]:
@@ -153,17 +173,29 @@ def open_probe() -> Probe:
 def _benchmark(args: argparse.Namespace) -> tuple[Record, bool]:
     """The results, and whether the run finished with no failure of ours."""
     progress = stopwatch()
-    cases, models = select_cases(args), _select_models(args)
+    cases = select_cases(args)
+    _check_model_suites(args)
+    models, workloads = _select_models(args), _select_workloads(args)
     probe = open_probe()
     implementations = _select_implementations(args.impl)
     results = new_results(environment(probe.device))
     succeeded = not cases or _time_cases(args, cases, implementations, probe, results, progress)
+    if _VARLEN in (args.suite or ()) and not is_broken(probe.device):
+        for case in varlen.measure(probe):
+            results.setdefault(_VARLEN, []).append(case)
+            if args.json:
+                save(results, args.json)
+            progress(f"timed {case['op']}: {case['case']}")
+            succeeded &= "failed" not in case["implementations"][OURS]
+    has_liger_kernel = peers.LIGER_KERNEL in implementations
+    how = (args.jobs or 1, steps.Settings(device=str(probe.device)), args.json, results, progress)
+    torch.cuda.empty_cache()
     if models and not is_broken(probe.device):
-        torch.cuda.empty_cache()
-        tasks = steps.default_tasks(models, peers.LIGER_KERNEL in implementations)
-        settings = steps.Settings(device=str(probe.device))
-        steps.run_tasks(tasks, args.jobs or 1, settings, args.json, results, progress)
-        succeeded &= steps.report.succeeded(results["steps"])
+        steps.run_tasks(steps.default_tasks(models, has_liger_kernel), *how)
+        succeeded &= steps.report.succeeded(results[_STEPS])
+    if workloads and not is_broken(probe.device):
+        steps.run_tasks(finetune.default_tasks(workloads, has_liger_kernel), *how, finetune.SUITE)
+        succeeded &= finetune.report.succeeded(results[_FINETUNE])
     return results, succeeded
 
 

@@ -67,6 +67,22 @@ def _validate(results: Record) -> None:
         if "failed" not in step:
             float(1 / step["ms"] + step["peak_bytes"] + step["first_step_s"])
             float(step["loss"] + step["gradient_norm"] + step["graph_breaks"])
+    for run in results.get("finetune", []):
+        (
+            run["model"] + run["variant"] + run["workload"],
+            run["layers"],
+            run["stock"],
+            run["compiled"],
+        )
+        if "failed" not in run:
+            float(
+                run["tokens"] / run["ms"] + run["peak_bytes"] + run["loss"] + run["gradient_norm"]
+            )
+            if run["compiled"]:
+                float(run["first_pass_s"] + run["graphs"] + run["shapes"] + run["graph_breaks"])
+    for case in results.get("varlen", []):
+        case["op"] + case["case"]
+        [timing.get("failed") or 1 / timing["us"] for timing in case["implementations"].values()]
 
 
 def label(op: str, shape: Sequence[int], dtype: str) -> str:

@@ -1,8 +1,11 @@
 """Results as text or Markdown tables."""
 
+import itertools
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from statistics import geometric_mean
 
+from liger_ops.bench import finetune, varlen
 from liger_ops.bench.results import (
     OURS,
     Record,
@@ -155,6 +158,11 @@ def render(results: Record, markdown: bool = False) -> str:
         tables.append((title, report.time_rows(steps), 2))
         if len(bars := report.bar_rows(steps)) > 1:
             tables.append(("Bars for a training step", bars, 2))
+    for op, group in itertools.groupby(results.get("varlen", []), itemgetter("op")):
+        title = f"{op} on {varlen.TOKENS} tokens, forward + backward, µs"
+        tables.append((title, varlen.rows(list(group)), 1))
+    if runs := results.get("finetune", []):
+        tables.append(("Fine-tuning, forward + backward", finetune.report.rows(runs), 2))
     for title, cells, labels in tables:
         blocks += [f"### {title}" if markdown else title, _layout(cells, markdown, labels)]
 
@@ -165,7 +173,11 @@ def render(results: Record, markdown: bool = False) -> str:
         for name, timing in case["implementations"].items()
         if name not in timed(case)
     ]
-    notes += report.notes(steps)
+    notes += [
+        *report.notes(steps),
+        *finetune.report.notes(runs),
+        *varlen.notes(results.get("varlen", [])),
+    ]
     if notes:
         blocks.append("\n".join(f"- {note}" for note in notes))
     return "\n\n".join(blocks)

@@ -89,7 +89,7 @@ def unobserved(module: nn.Module) -> bool:
 
 
 def only_hooked_by(module: nn.Module, packages: tuple[str, ...]) -> bool:
-    """Whether every hook on the module comes from these packages, or is accelerate's for devices."""
+    """Whether every hook on the module is from these packages, or accelerate's for devices."""
     if has_global_or_backward_hooks(module):
         return False
     if module._forward_pre_hooks or module._forward_hooks:

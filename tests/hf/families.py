@@ -31,6 +31,7 @@ WIDE_TOWER = {**TOWER, "hidden_size": WIDTH, "out_hidden_size": WIDTH, "intermed
 BATCHED_EXPERTS = {"experts_implementation": "batched_mm"}
 
 BODY = {"embedding", "rms_norm", "fused_linear_cross_entropy"}
+WINDOWS = {"varlen_attention"}
 LLAMA = BODY | {"fused_add_rms_norm", "rope", "swiglu"}
 QWEN3 = LLAMA - {"rope"} | {"qk_norm_rope"}
 GEMMA = LLAMA - {"swiglu"} | {"geglu"}
@@ -41,7 +42,7 @@ class Family:
     name: str
     model_class: str
     ops: set
-    """Exactly the ops that an eager training step runs."""
+    """Exactly the ops that an eager training step runs on plain sequences."""
     config: dict = field(default_factory=dict)
     base: dict = field(default_factory=lambda: DECODER)
     vision: dict | None = None
@@ -50,17 +51,23 @@ class Family:
     to_compile: dict = field(default_factory=dict)
     """Settings without which the stock model does not compile to one graph."""
     causal_path: bool = True
-    """Whether SDPA gets no mask under compile."""
+    """Whether plain sequences need no dense mask under compile."""
 
 
 FAMILIES = [
     Family("llama", "LlamaForCausalLM", LLAMA),
-    Family("mistral", "MistralForCausalLM", LLAMA, {"sliding_window": WINDOW}),
+    Family("mistral", "MistralForCausalLM", LLAMA | WINDOWS, {"sliding_window": WINDOW}),
     Family("qwen2", "Qwen2ForCausalLM", LLAMA),
     Family("qwen3", "Qwen3ForCausalLM", QWEN3),
     Family("gemma", "GemmaForCausalLM", GEMMA),
-    Family("gemma2", "Gemma2ForCausalLM", GEMMA, {**SLIDING, "final_logit_softcapping": 3.0}),
-    Family("gemma3", "Gemma3ForCausalLM", GEMMA - {"rope"} | {"qk_norm_rope"}, SLIDING),
+    Family(
+        "gemma2",
+        "Gemma2ForCausalLM",
+        GEMMA,
+        {**SLIDING, "final_logit_softcapping": 3.0},
+        left={"attention"},
+    ),
+    Family("gemma3", "Gemma3ForCausalLM", GEMMA - {"rope"} | {"qk_norm_rope"} | WINDOWS, SLIDING),
     Family("phi3", "Phi3ForCausalLM", LLAMA, {"partial_rotary_factor": 0.5}),
     Family("olmo2", "Olmo2ForCausalLM", BODY | {"rope", "swiglu"}),
     Family(
@@ -87,6 +94,7 @@ FAMILIES = [
             "no_rope_layer_interval": 2,
             "attention_chunk_size": WINDOW,
         },
+        left={"unpad"},
     ),
     Family(
         "mixtral",
@@ -105,11 +113,10 @@ FAMILIES = [
     Family(
         "gpt_oss",
         "GptOssForCausalLM",
-        LLAMA - {"swiglu"},
+        LLAMA - {"swiglu"} | WINDOWS,
         {**ROUTED, **SLIDING, "num_local_experts": 4, "max_position_embeddings": 131072},
         left={"gated"},
         to_compile=BATCHED_EXPERTS,
-        causal_path=False,
     ),
     Family(
         "qwen2_vl",
@@ -217,3 +224,28 @@ def batch(kind="plain", device="cpu", length=12):
     inputs = {name: tensor.to(device) for name, tensor in tensors.items()}
     # transformers looks for packed sequences only when there is no cache.
     return {**inputs, "use_cache": False} if kind == "packed" else inputs
+
+
+# Masks of three rows. The holes and the ends are longer than WINDOW.
+PADDINGS = {
+    "right": ["####################", "#######.............", "#..................."],
+    "left": ["####################", ".............#######", "...................#"],
+    "both sides": ["..################..", "....#####...........", "##########.........."],
+    "holes": ["###..........#######", "..####...######.....", "#.#.#.#.#.#.#.#.#.#."],
+    "empty row": ["....................", "############........", "...................."],
+    "one token": ["....................", "....................", ".......#............"],
+    "none": ["####################"] * 3,
+}
+LABELS = ("real tokens", "real pairs", "every position")
+
+
+def padded_batch(padding, labels, device="cpu"):
+    """With "real tokens", padding predicts the token after it, as under the standard collators."""
+    mask = torch.tensor([[mark == "#" for mark in row] for row in PADDINGS[padding]])
+    ids = torch.randint(3, IMAGE_START, mask.shape, generator=torch.Generator().manual_seed(0))
+    scored = {"real tokens": mask, "real pairs": mask & mask.roll(1, 1)}.get(labels, mask | True)
+    scored = scored.clone()
+    if not scored[:, 1:].any():  # The stock model's mean over nothing is NaN.
+        scored[2, 8] = True
+    inputs = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.where(scored, -100)}
+    return {name: tensor.to(device) for name, tensor in inputs.items()}

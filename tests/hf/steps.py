@@ -7,15 +7,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checks import Recorder
+from torch.overrides import TorchFunctionMode
+from transformers import GradientCheckpointingLayer
 
 import liger_ops
 
-HEAD = "fused_linear_cross_entropy"
-# The two losses are composites, which reach the dispatcher as these.
+HEAD, ATTENTION = "fused_linear_cross_entropy", "varlen_attention"
+# The two losses and attention are composites, which reach the dispatcher as these.
 PUBLIC_NAMES = {
     "cross_entropy_rows": "cross_entropy",
     "linear_cross_entropy_rows": HEAD,
     "linear_cross_entropy_total": HEAD,
+    "varlen_attention_forward": ATTENTION,
 }
 
 cpu_only = pytest.mark.skipif(
@@ -44,10 +47,26 @@ def seen_ops():
     ops |= public_ops(call[0].overloadpacket.__name__ for call in recorder.calls)
 
 
+class Tokens(TorchFunctionMode):
+    """Notes how many tokens the last layer's matrix products get. A hook would keep the padding."""
+
+    def __init__(self, model):
+        super().__init__()
+        layers = [m for m in model.modules() if isinstance(m, GradientCheckpointingLayer)]
+        self.weight = next(p for p in layers[-1].parameters() if p.dim() == 2)
+        self.seen = set()
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func in (F.linear, torch.addmm) and any(arg is self.weight for arg in args):
+            self.seen.add(result.shape[:-1].numel())
+        return result
+
+
 class Compiled:
     """A model under torch.compile(fullgraph=True), and what was in the graph that ran last."""
 
-    def __init__(self, model, backend="aot_eager", dynamic=None):
+    def __init__(self, model, backend="aot_eager", dynamic=None, fullgraph=True):
         self.model, self.graphs, self.ops, self.attention = model, 0, set(), []
 
         def look_then_compile(graph, inputs):
@@ -61,7 +80,9 @@ class Compiled:
 
             return run
 
-        self.call = torch.compile(model, backend=look_then_compile, fullgraph=True, dynamic=dynamic)
+        self.call = torch.compile(
+            model, backend=look_then_compile, fullgraph=fullgraph, dynamic=dynamic
+        )
 
     @staticmethod
     def _look_at(graph):
@@ -82,7 +103,7 @@ def step(model, inputs, autocast=None):
     compiled = isinstance(model, Compiled)
     module, call = (model.model, model.call) if compiled else (model, model)
     module.zero_grad()
-    casting = torch.autocast(inputs["input_ids"].device.type, autocast, autocast is not None)
+    casting = torch.autocast(next(module.parameters()).device.type, autocast, autocast is not None)
     with contextlib.nullcontext() if compiled else seen_ops() as ops, casting:
         output = call(**inputs)
     loss = output[0] if isinstance(output, tuple) else output["loss"]

@@ -11,11 +11,11 @@ import torch
 import liger_ops
 
 from .families import FAMILIES, WINDOW, batch, build, pair
-from .steps import HEAD, Compiled, compare, kinds
+from .steps import ATTENTION, HEAD, Compiled, compare, kinds
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 HEADER = [
-    "| Family | Ops seen to run in eager mode | Left | `fullgraph=True` | SDPA without a mask |",
+    "| Family | Ops seen to run on plain sequences | Left | `fullgraph=True` | No dense mask |",
     "|---|---|---|---|---|",
 ]
 TABLE = re.compile(r"^\| Family \|.*\n(?:\|.*\n)*", re.MULTILINE)
@@ -46,8 +46,8 @@ def compiled_cells(family, device):
     compiled = Compiled(patched)
     actual = compare(compiled, stock, batch("plain", device, WINDOW - 1))
     assert (HEAD in actual.ops) == (HEAD in family.ops)
-    unmasked = "causal_path" in kinds(liger_ops.patch(patched).replaced)
-    unmasked = unmasked and None in compiled.attention
+    unmasked = bool({"causal_path", "attention"} & kinds(liger_ops.patch(patched).replaced))
+    unmasked = unmasked and (None in compiled.attention or ATTENTION in actual.ops)
     assert unmasked == family.causal_path
     needs = [f'with `{name}="{value}"`' for name, value in family.to_compile.items()]
     needs += ["on text"] if family.vision else []

@@ -1,13 +1,18 @@
 """Patched models under torch.compile: masks, sliding windows, checkpointing and stale graphs."""
 
+import copy
+import itertools
+import sys
+
 import pytest
 import torch
 import transformers
+from torch._dynamo.utils import counters
 
 import liger_ops
 
-from .families import WINDOW, batch, build, pair
-from .steps import HEAD, Compiled, assert_as_accurate, compare, cpu_only, step
+from .families import DECODER, FAMILY, LABELS, PADDINGS, WINDOW, batch, build, padded_batch, pair
+from .steps import ATTENTION, HEAD, Compiled, assert_as_accurate, compare, cpu_only, kinds, step
 
 ONE = {"num_hidden_layers": 1}
 
@@ -35,8 +40,8 @@ def test_one_model_takes_plain_padded_and_packed_batches_in_turn(name):
     compiled, length = Compiled(patched, "eager"), 6 * WINDOW
     compare(compiled, stock, {**batch("plain", length=length), "use_cache": False})
     for kind in ("padded", "packed"):
-        compare(compiled, stock, batch(kind, length=length))
-        assert compiled.attention == [(2, 1, length, length)]
+        assert ATTENTION in compare(compiled, stock, batch(kind, length=length)).ops
+        assert compiled.attention == []
 
 
 @cpu_only
@@ -75,33 +80,41 @@ def test_compiled_windows(length):
     assert HEAD in compare(Compiled(patched, "eager"), stock, batch(length=length)).ops
 
 
-@pytest.mark.parametrize(
-    "name, window, length",
-    [
-        ("gemma3", WINDOW, 6 * WINDOW),
-        pytest.param("gemma2", WINDOW, 6 * WINDOW, marks=cpu_only),
-        pytest.param("mistral", 7, 48, marks=cpu_only),
-    ],
-)
-def test_long_sequences_attend_to_their_window_in_blocks(name, window, length, device):
-    stock, patched = pair(name, device, sliding_window=window)
+@pytest.mark.parametrize("name", ["gemma3", "mistral"])
+def test_windows_go_to_the_op(name, device):
+    stock, patched = pair(name, device)
     compiled = Compiled(patched)
-    compare(compiled, stock, batch("plain", device, length))
-    assert compiled.attention[0][-1] < length
+    assert ATTENTION in compare(compiled, stock, batch("plain", device, 6 * WINDOW)).ops
+    assert not any(compiled.attention)
 
 
 @cpu_only
-@pytest.mark.parametrize("name, cases", [("llama", [5]), ("mistral", [5, 7, WINDOW, 48, 49])])
-def test_dynamic_lengths(name, cases):
-    """A window's cases: below it, filling the stock cache, reaching it, whole blocks, ragged."""
-    stock, patched = pair(name, **ONE)
-    compiled = Compiled(patched, "eager", dynamic=True)
-    for length in cases:
-        compare(compiled, stock, batch(length=length))
-    graphs = compiled.graphs
-    for length in (9, 13, 56, 51, 6, 72):
-        compare(compiled, stock, batch(length=length))
-    assert compiled.graphs == graphs <= len(cases)
+@pytest.mark.parametrize("kind", ["plain", "padded", "packed"])
+def test_one_graph_serves_lengths_on_both_sides_of_a_window(kind):
+    stock, patched = pair("mistral", **ONE, use_cache=False)
+    compiled = Compiled(patched, "eager")
+    for length in (9, WINDOW, 7, 48, 49):
+        inputs = batch(kind, length=length)
+        for tensor in filter(torch.is_tensor, inputs.values()):
+            torch._dynamo.mark_dynamic(tensor, 1, min=4, max=512)
+        compare(compiled, stock, inputs)
+    assert compiled.graphs == 1
+
+
+@cpu_only
+def test_a_window_takes_no_more_graphs_than_the_stock_model():
+    def graphs(model):
+        torch.compiler.reset()
+        compiled = Compiled(model, "eager")
+        for training, rows in ((True, 2), (True, 1), (False, 2)):
+            for length in (5, WINDOW, 13, 48, 49):
+                ids = batch(length=length)["input_ids"][:rows].clone()
+                model.train(training)
+                compiled.call(input_ids=ids, labels=ids, use_cache=False)
+        return compiled.graphs
+
+    stock, patched = pair("mistral", **ONE)
+    assert graphs(patched) <= graphs(stock)
 
 
 @cpu_only
@@ -113,6 +126,7 @@ def test_gradient_checkpointing(name, length):
     compiled = Compiled(patched)
     assert HEAD in compare(compiled, stock, {**batch(length=length), "use_cache": False}).ops
     assert None in compiled.attention
+    assert ATTENTION in compare(compiled, stock, {**batch("padded"), "use_cache": False}).ops
 
 
 @cpu_only
@@ -183,3 +197,93 @@ def test_patching_through_the_compiled_wrapper():
     compiled = Compiled(model, "eager")
     liger_ops.patch(compiled.call, strict=True)
     assert HEAD in compare(compiled, stock, batch()).ops
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gpt2"])
+def test_inductor_takes_a_token_count_that_depends_on_data(name, device):
+    """Without `fullgraph`, under which Dynamo would allow such a count anyway."""
+    stock, patched = pair(name, device, **ONE, **FAMILY[name].to_compile)
+    counters.clear()
+    compiled = Compiled(patched, "inductor", fullgraph=False)
+    for padding in ("right", "holes", "empty row"):
+        inputs = padded_batch(padding, "every position", device)
+        assert ATTENTION in compare(compiled, stock, inputs).ops
+    assert (compiled.graphs, counters["graph_break"].total()) == (1, 0)
+
+
+@cpu_only
+@pytest.mark.parametrize("name", ["mistral", "gemma2", "gpt_oss"])
+def test_one_graph_takes_any_padding_and_any_labels(name):
+    stock, patched = pair(name, **FAMILY[name].to_compile)
+    patched(**batch())  # transformers cannot add its hooks for router logits in a graph
+    compiled = Compiled(patched, "eager")
+    for padding, labels in itertools.product(PADDINGS, LABELS):
+        compare(compiled, stock, padded_batch(padding, labels))
+    assert compiled.graphs == 1
+
+
+@cpu_only
+def test_logits_of_a_padded_batch_under_compile():
+    stock, patched = pair("llama", **ONE)
+    inputs = padded_batch("both sides", "real tokens")
+    expected, real = stock.eval()(**inputs).logits, inputs["attention_mask"][..., None]
+    for mode, wanted in ((True, expected), ("always", expected * real)):
+        liger_ops.patch(patched.eval(), unpad=mode)
+        torch.testing.assert_close(
+            Compiled(patched, "eager").call(**inputs).logits, wanted, rtol=1e-4, atol=1e-4
+        )
+
+
+@cpu_only
+def test_a_mask_function_that_is_rebound_after_the_patch_is_obeyed(monkeypatch):
+    stock, patched = pair("llama", **ONE)
+    compiled = Compiled(patched, "eager")
+    before = compare(compiled, stock, batch())
+
+    def two_documents(inputs_embeds, **_):
+        at = torch.arange(inputs_embeds.shape[1])
+        return ((at[:, None] >= at) & ((at[:, None] < 6) == (at < 6)))[None, None]
+
+    monkeypatch.setattr(sys.modules[type(stock).__module__], "create_causal_mask", two_documents)
+    assert compare(compiled, stock, batch()).values["loss"] != before.values["loss"]
+    compare(patched, stock, batch("padded"))
+
+
+@cpu_only
+def test_attention_that_reads_its_mask_keeps_it():
+    torch.manual_seed(0)
+    stock = transformers.DogeForCausalLM(transformers.DogeConfig(**{**DECODER, **ONE})).eval()
+    patched = copy.deepcopy(stock)
+    assert {"attention", "unpad"} <= kinds(liger_ops.patch(patched).left)
+    ids = batch()["input_ids"]
+    other = torch.cat([ids[:, :-1], ids[:, :1]], 1)
+    first, second = (Compiled(patched, "eager").call(x).logits for x in (ids, other))
+    torch.testing.assert_close(first[:, :-1], second[:, :-1])
+
+
+@cpu_only
+def test_export_keeps_static_shapes():
+    stock, patched = pair("llama", **ONE, use_cache=False)
+    program = torch.export.export(patched, (), batch("padded"))
+    inputs = {**batch("padded"), "attention_mask": torch.ones(2, 12, dtype=torch.int64)}
+    torch.testing.assert_close(program.module()(**inputs).loss, stock(**inputs).loss)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["plain", "padded", "packed"])
+def test_reduce_overhead_replays_one_cuda_graph(kind, device):
+    from torch._inductor.cudagraph_trees import get_manager
+
+    stock, patched = pair("mistral", device, **ONE, use_cache=False)
+    counters.clear()
+    compiled = Compiled(patched)
+    compiled.call = torch.compile(patched, mode="reduce-overhead", fullgraph=True)
+    for turn in range(4):  # a warm-up, the recording, and two replays
+        inputs = batch(kind, device)
+        inputs["labels"][:, 5 : 5 + turn] = -100
+        if kind == "padded":
+            inputs["attention_mask"][0, 8 - turn :] = 0
+        torch.compiler.cudagraph_mark_step_begin()
+        compare(compiled, stock, inputs)
+    assert counters["inductor"]["cudagraph_skips"] == 0
+    assert len(list(get_manager(device.index, create_if_none_exists=False).get_roots())) == 1

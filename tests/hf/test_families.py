@@ -8,7 +8,7 @@ import liger_ops
 
 from . import table
 from .families import FAMILIES, FAMILY, batch, build, pair
-from .steps import HEAD, assert_as_accurate, compare, cpu_only, seen_ops, step
+from .steps import ATTENTION, HEAD, Tokens, assert_as_accurate, compare, cpu_only, seen_ops, step
 
 each_family = pytest.mark.parametrize("name", FAMILY)
 DECODERS = [name for name in FAMILY if name != "bert"]
@@ -40,25 +40,35 @@ def test_the_table_lists_exactly_these_families():
     assert list(table.documented()) == [family.name for family in FAMILIES]
 
 
+def ops_on_uneven_batches(name):
+    stock_attention = "attention" in FAMILY[name].left or name not in DECODERS
+    return FAMILY[name].ops | (set() if stock_attention else {ATTENTION})
+
+
 @cpu_only
 @each_family
-@pytest.mark.parametrize("kind", ["padded", "packed"])
-def test_padded_and_packed_batches(name, kind):
+def test_padded_and_packed_batches(name):
     stock, patched = pair(name)
-    assert compare(patched, stock, batch(kind)).ops
+    padded = batch("padded")
+    with Tokens(patched) as tokens:
+        assert compare(patched, stock, padded).ops == ops_on_uneven_batches(name)
+    keeps_padding = "unpad" in FAMILY[name].left or name not in DECODERS
+    assert tokens.seen == {24 if keeps_padding else padded["attention_mask"].sum().item()}
+    compare(patched, stock, {**padded, "labels": padded["input_ids"]})
+    compare(patched, stock, batch("packed"))
 
 
 @pytest.mark.parametrize("name, kind", [("llama", "padded"), ("gemma3", "packed")])
 def test_the_kernels_take_the_stock_step(name, kind, kernels, device):
     stock, patched = pair(name, device, num_hidden_layers=2 if name == "gemma3" else 1)
-    assert compare(patched, stock, batch(kind, device)).ops == FAMILY[name].ops
+    assert compare(patched, stock, batch(kind, device)).ops == ops_on_uneven_batches(name)
 
 
-def _sixteen_bit(name, device, autocast):
+def _sixteen_bit(name, device, autocast, kind="padded"):
     # A near tie between experts would make any two roundings differ widely, so all are chosen.
     routed = {"num_experts_per_tok": 4}
     stock, patched = pair(name, device, **routed)
-    inputs = batch("image" if FAMILY[name].vision else "padded", device)
+    inputs = batch("image" if FAMILY[name].vision else kind, device)
     truth = step(build(name, device, **routed), inputs)
     if autocast:
         actual, expected = (step(model, inputs, torch.bfloat16) for model in (patched, stock))
@@ -68,22 +78,25 @@ def _sixteen_bit(name, device, autocast):
     return actual.ops
 
 
-ON_EVERY_DEVICE = ("llama", "qwen3", "gemma2")
-in_16_bits = pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[] if n in ON_EVERY_DEVICE else [cpu_only]) for n in FAMILY]
-)
+def _ops_in_16_bits(name):
+    return FAMILY[name].ops if FAMILY[name].vision else ops_on_uneven_batches(name)
 
 
-@in_16_bits
+@each_family
 def test_bf16_weights(name, device):
-    assert _sixteen_bit(name, device, autocast=False) == FAMILY[name].ops
+    assert _sixteen_bit(name, device, autocast=False) == _ops_in_16_bits(name)
 
 
-@in_16_bits
+@pytest.mark.parametrize("name", ["llama", "gemma3", "qwen3_moe"])
+def test_bf16_weights_on_packed_batches(name, device):
+    assert _sixteen_bit(name, device, autocast=False, kind="packed") == _ops_in_16_bits(name)
+
+
+@each_family
 def test_autocast(name, device):
     # A vision tower's stream is 16-bit, and autocast decides what dtype its layer norms return.
     stock_parts = {"layer_norm"} if FAMILY[name].vision else set()
-    assert _sixteen_bit(name, device, autocast=True) == FAMILY[name].ops - stock_parts
+    assert _sixteen_bit(name, device, autocast=True) == _ops_in_16_bits(name) - stock_parts
 
 
 @cpu_only

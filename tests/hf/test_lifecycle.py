@@ -24,6 +24,8 @@ OPS_OF_KIND = {
     "embeddings": {"embedding"},
     "loss_head": {HEAD},
     "causal_path": set(),
+    "attention": set(),
+    "unpad": set(),
 }
 
 
@@ -31,9 +33,11 @@ OPS_OF_KIND = {
 def test_each_kind_can_be_switched_off_or_used_alone(kind):
     stock, patched = pair("llama")
     report = liger_ops.patch(patched, **{kind: False})
-    assert kinds(report.replaced) == OPS_OF_KIND.keys() - {kind}
+    # Without the fused head, the caller would see that the padding is gone.
+    assert kinds(report.replaced) == OPS_OF_KIND.keys() - {kind, kind == "loss_head" and "unpad"}
     assert compare(patched, stock, batch()).ops == FAMILY["llama"].ops - OPS_OF_KIND[kind]
-    report = liger_ops.patch(patched, **{other: other == kind for other in OPS_OF_KIND})
+    alone = {other: other == kind for other in OPS_OF_KIND}
+    report = liger_ops.patch(patched, **{**alone, "unpad": kind == "unpad" and "always"})
     assert kinds(report.replaced) == {kind}
     assert compare(patched, stock, batch()).ops == OPS_OF_KIND[kind]
 

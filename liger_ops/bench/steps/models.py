@@ -137,3 +137,23 @@ _MODELS = (
     ),
 )
 MODELS = {model.name: model for model in _MODELS}
+QWEN3_MOE = Model(
+    "Qwen3-30B-A3B",
+    "qwen3_moe",
+    {
+        "vocab_size": 151936,
+        "num_hidden_layers": 4,  # of 48
+        "hidden_size": 2048,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "rms_norm_eps": 1e-6,
+        "max_position_embeddings": 40960,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1000000.0},
+        "tie_word_embeddings": False,
+    },
+)

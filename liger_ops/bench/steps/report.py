@@ -28,8 +28,8 @@ def _variant(step: Record) -> str:
 
 def _alike(step: Record, steps: Sequence[Record]) -> list[Record]:
     """The timed steps of the same model on the same batch."""
-    keys = ("model", "layers", "batch", "padded")
-    return [s for s in steps if "failed" not in s and all(s[key] == step[key] for key in keys)]
+    keys = ("model", "layers", "batch", "padded", "workload")
+    return [s for s in steps if "failed" not in s and all(s.get(k) == step.get(k) for k in keys)]
 
 
 def _stock(step: Record, steps: Sequence[Record]) -> Record | None:

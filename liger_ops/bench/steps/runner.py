@@ -15,10 +15,11 @@ import torch
 from liger_ops._cli import environment
 from liger_ops.bench.progress import Progress, stopwatch
 from liger_ops.bench.results import Record, new_results, save
-from liger_ops.bench.steps import report, worker
+from liger_ops.bench.steps import worker
 from liger_ops.bench.steps.tasks import Settings, Task
+from liger_ops.bench.steps.worker import STEPS, Suite
 
-_REHEARSALS = 2  # at once, since each holds a step's activations
+_REHEARSALS = 3  # at once, since each holds a step's activations
 _EXIT_SECONDS = 10.0
 
 
@@ -55,20 +56,21 @@ def _context(tasks: Sequence[Task], settings: Settings, progress: Progress) -> A
 class _Worker:
     """The runner's end of a worker."""
 
-    def __init__(self, context: Any, task: Task, settings: Settings, alone: bool) -> None:
+    def __init__(
+        self, context: Any, suite: Suite, task: Task, settings: Settings, alone: bool
+    ) -> None:
         self.task = task
         self.record: Record = {
             "model": task.model.name,
             "layers": task.model.layers,
-            "batch": list(settings.batch),
             "variant": task.variant.name,
             "stock": task.variant.stock,
             "compiled": task.variant.compiled,
-            "padded": task.variant.padded,
+            **suite.describe(task, settings),
         }
         self.connection, self._theirs = context.Pipe()
         self._process = context.Process(
-            target=worker.work, args=(self._theirs, task, settings, alone)
+            target=worker.work, args=(self._theirs, suite, task, settings, alone)
         )
 
     def start(self) -> None:
@@ -134,12 +136,13 @@ def _prepare(workers: Sequence[_Worker], at_once: int, timeout: float, progress:
 
 
 def run_tasks(
-    tasks: Sequence[Task],
+    tasks: Sequence[Any],
     jobs: int = 1,
     settings: Settings | None = None,
     json: Path | str | None = None,
     results: Record | None = None,
     progress: Progress | None = None,
+    suite: Suite = STEPS,
 ) -> Record:
     """Time the tasks in order, add them to `results`, and save those to `json` after each.
 
@@ -149,7 +152,7 @@ def run_tasks(
     settings, progress = settings or Settings(), progress or stopwatch()
     results = results or new_results(environment(torch.device(settings.device)))
     results["environment"]["transformers"] = metadata.version("transformers")
-    records = results.setdefault("steps", [])
+    records = results.setdefault(suite.name, [])
 
     def keep() -> None:
         if json:
@@ -157,7 +160,7 @@ def run_tasks(
 
     context = _context(tasks, settings, progress)
     for wave in _waves(tasks, jobs):
-        workers = [_Worker(context, task, settings, alone=jobs == 1) for task in wave]
+        workers = [_Worker(context, suite, task, settings, alone=jobs == 1) for task in wave]
         try:
             _prepare(workers, min(jobs, _REHEARSALS), settings.compile_timeout, progress)
             for each in workers:
@@ -165,7 +168,7 @@ def run_tasks(
                     each.take_turn(settings.turn_timeout)
                 records.append(each.record)
                 keep()
-                progress(f"timed {each.task}: {report.progress_line(each.record)}")
+                progress(f"timed {each.task}: {suite.progress_line(each.record)}")
                 if each.task.variant.after and "failed" not in each.record:
                     each.receive(settings.turn_timeout, "hook_failed")
                     keep()

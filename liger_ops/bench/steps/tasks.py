@@ -1,5 +1,6 @@
 """What to time: variants of models. All of it is pickled, so functions must be importable."""
 
+import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -54,7 +55,9 @@ def patched(**options: Any) -> Callable[[Any], object]:
     return partial(liger_ops.patch, **options)
 
 
-def _apply_liger_kernel(model: Model) -> None:
+def apply_liger_kernel(model: Model) -> None:
+    # Autotuning its experts takes minutes.
+    os.environ.setdefault("LIGER_FUSED_MOE_AUTOTUNE", "0")
     from liger_kernel import transformers
 
     getattr(transformers, f"apply_liger_kernel_to_{model.model_type}")()
@@ -65,7 +68,7 @@ def default_tasks(models: Iterable[Model], liger_kernel: bool = True) -> list[Ta
     common = [
         Variant(EAGER),
         Variant(COMPILED, compiled=True),
-        *([Variant(LIGER_KERNEL, before=_apply_liger_kernel)] if liger_kernel else []),
+        *([Variant(LIGER_KERNEL, before=apply_liger_kernel)] if liger_kernel else []),
         Variant(PATCHED, patched()),
         Variant(PATCHED_COMPILED, patched(), compiled=True),
     ]

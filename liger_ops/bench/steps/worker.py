@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from torch import Tensor
 from liger_ops.bench.measure import describe
 from liger_ops.bench.probe import synchronize
 from liger_ops.bench.results import Record
+from liger_ops.bench.steps import report
 from liger_ops.bench.steps.tasks import Settings, Task, Variant
 
 
@@ -55,13 +56,27 @@ class Training:
         return time.perf_counter() - start
 
     def gradient_norm(self) -> float:
-        if missing := sum(parameter.grad is None for parameter in self._parameters):
-            raise RuntimeError(f"{missing} parameters got no gradient")
-        norms = [torch.linalg.vector_norm(p.grad, dtype=torch.float32) for p in self._parameters]
-        return torch.stack(norms).norm().item()
+        return gradient_norm(self._parameters)
 
 
-class _Turn:
+def gradient_norm(parameters: list[Tensor]) -> float:
+    if missing := sum(parameter.grad is None for parameter in parameters):
+        raise RuntimeError(f"{missing} parameters got no gradient")
+    norms = [torch.linalg.vector_norm(p.grad, dtype=torch.float32) for p in parameters]
+    return torch.stack(norms).norm().item()
+
+
+def compile_counts() -> Record:
+    from torch._dynamo.utils import counters
+
+    return {
+        "graph_breaks": counters["graph_break"].total(),
+        "graph_break_reasons": [reason[:400] for reason in counters["graph_break"]],
+        "graphs": counters["stats"]["unique_graphs"],
+    }
+
+
+class Turn:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self.waited: float | None = None
@@ -76,7 +91,7 @@ class _Turn:
             self.waited = time.perf_counter() - start
 
 
-def _compile(model: Any, backend: str, turn: _Turn) -> Callable[..., Any]:
+def _compile(model: Any, backend: str, turn: Turn) -> Callable[..., Any]:
     """torch.compile, except that the first graph with gradients waits for the turn to run."""
     from torch._dynamo import lookup_backend
     from torch._functorch import config
@@ -96,7 +111,7 @@ def _compile(model: Any, backend: str, turn: _Turn) -> Callable[..., Any]:
     return torch.compile(model, backend=compile_then_wait)
 
 
-def _start(task: Task, settings: Settings, turn: _Turn) -> tuple[Training, float]:
+def _start(task: Task, settings: Settings, turn: Turn) -> tuple[Training, float]:
     """The model in its turn, after one step, and the seconds that a first step took."""
     if task.variant.before:
         task.variant.before(task.model)
@@ -116,9 +131,8 @@ def _start(task: Task, settings: Settings, turn: _Turn) -> tuple[Training, float
     return training, rehearsal or first
 
 
-def _measure(training: Training, settings: Settings) -> Record:
-    from torch._dynamo.utils import counters
-
+def _measure(task: Task, settings: Settings, turn: Turn) -> tuple[Training, Record]:
+    training, first = _start(task, settings, turn)
     on_gpu = training.device.type == "cuda"
     gc.collect()
     training.seconds(settings.warm_up)
@@ -127,28 +141,46 @@ def _measure(training: Training, settings: Settings) -> Record:
     rounds = [
         training.seconds(settings.steps) * 1e3 / settings.steps for _ in range(settings.rounds)
     ]
-    return {
+    return training, {
+        "first_step_s": first,
         "ms": median(rounds),
         "rounds_ms": rounds,
         "peak_bytes": torch.cuda.max_memory_allocated(training.device) if on_gpu else 0,
         "loss": training.step().item(),
         "gradient_norm": training.gradient_norm(),
-        "graph_breaks": counters["graph_break"].total(),
-        "graph_break_reasons": [reason[:400] for reason in counters["graph_break"]],
-        "graphs": counters["stats"]["unique_graphs"],
+        **compile_counts(),
         "applied": None if training.applied is None else str(training.applied),
     }
 
 
-def work(connection: Connection, task: Task, settings: Settings, alone: bool) -> None:
+def _describe(task: Task, settings: Settings) -> Record:
+    return {"batch": list(settings.batch), "padded": task.variant.padded}
+
+
+class Suite(NamedTuple):
+    """What differs between the suites that time whole models."""
+
+    # The key of its records in the results.
+    name: str
+    # The fields that say what a task's batches are.
+    describe: Callable[[Any, Settings], Record]
+    # Waits for the turn, and returns what a variant's `after` hook gets, and the figures.
+    measure: Callable[[Any, Settings, Turn], tuple[Any, Record]]
+    progress_line: Callable[[Record], str]
+
+
+STEPS = Suite("steps", _describe, _measure, report.progress_line)
+
+
+def work(connection: Connection, suite: Suite, task: Any, settings: Settings, alone: bool) -> None:
     failure = "failed"
     try:
         if not alone:
             from torch._inductor import config
 
             config.compile_threads = 1  # else each process starts a pool of its own
-        training, first = _start(task, settings, _Turn(connection))
-        connection.send({**_measure(training, settings), "first_step_s": first})
+        training, figures = suite.measure(task, settings, Turn(connection))
+        connection.send(figures)
         if task.variant.after:
             failure = "hook_failed"
             result = task.variant.after(training)

@@ -56,7 +56,7 @@ def _stand_in(tensor: Tensor) -> Tensor:
 
 def _small_config(config: Any) -> Any:
     config = copy.deepcopy(config)
-    if getattr(config, "sliding_window", None):
+    if getattr(config, "sliding_window", None) is not None:
         config.sliding_window = SPAN
     config._experts_implementation = "eager"
     return config

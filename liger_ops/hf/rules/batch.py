@@ -109,7 +109,7 @@ class Batch:
         for probed, slides in self.permits.masks:
             if create is probed:
                 window = getattr(config, "sliding_window", None) if slides else None
-                return not slides or (window is not None and window > 0), window
+                return not slides or window is not None, window
         return False, None
 
     def _is_of_this_batch(self, arguments: dict[str, Any]) -> bool:
@@ -129,16 +129,16 @@ class Batch:
             self.rows, self._arguments = read_rows(arguments, counted_positions), arguments
         rows, embeds = self.rows, arguments["inputs_embeds"]
         if rows.real is None and rows.segments is None:
-            # SDPA needs no mask then. Under torch.compile, transformers cannot see that.
-            if rows.mask_dtype is None and guards.compiling() and window is None:
-                return None if permits.causal_path else create(**arguments)
-            if rows.mask_dtype is None and not guards.compiling():
-                if window is None or embeds.shape[1] < window:
-                    return create(**arguments)
+            # A length that may be symbolic is never compared with the window.
+            compiling = guards.compiling()
+            sees_all = window is None or (not compiling and embeds.shape[1] < window)
+            if sees_all and rows.mask_dtype is None:
+                # SDPA needs no mask then. Under torch.compile, transformers cannot see that.
+                return None if compiling and permits.causal_path else create(**arguments)
         elif needs_static_shapes(embeds):
             self.may_unpad = False
             return create(**arguments)
-        self._has_window = self._has_window or window is not None
+        self._has_window = self._has_window or bool(window)
         if self.may_unpad and rows.real is not None:
             return _Pending(window)
         return create(**arguments) if permits.form is None else self._documents(window)
@@ -146,6 +146,8 @@ class Batch:
     def _documents(self, window: int | None) -> Documents:
         rows, form, embeds = self.rows, self.permits.form, self._arguments["inputs_embeds"]
         assert rows is not None
+        # Some models build a mask with a window of 0 for the sliding layers that they lack.
+        form = None if window is not None and window < 1 else form
         if form is not None and self._layout is None:
             if rows.real is None and rows.segments is None:
                 self._layout = documents.whole_rows(embeds.shape[0], embeds.shape[1], embeds.device)
@@ -160,7 +162,7 @@ class Batch:
         first_two = torch.arange(real.numel(), device=real.device).view(real.shape) < 2
         keep = keep | (first_two & (keep.sum() < 2))
         if self.permits.blind_reads_row:
-            keep = keep | (keep & (real.cumsum(1) == 0)).any(1, keepdim=True)
+            keep = keep | (keep & ~real).any(1, keepdim=True)
         if self._has_window:  # A window counts the padding between a query and its keys.
             keep = keep | ((real.cumsum(1) > 0) & (keep.flip(1).cumsum(1).flip(1) > 0))
         return keep
@@ -199,7 +201,7 @@ class Batch:
         dim = table.dim() - (2 if table.is_floating_point() or table.is_complex() else 1)
         if dim == 0 or table.shape[dim - 1] == 1:
             return table.index_select(dim, kept % length)
-        return table.flatten(dim - 1, dim).index_select(dim - 1, kept).unsqueeze(dim - 1)
+        return table.flatten(dim - 1, dim).unsqueeze(dim - 1).index_select(dim, kept)
 
     def after_layers(self, hidden: Tensor) -> Tensor:
         if self.kept is None or self.rows is None or self.rows.real is None:

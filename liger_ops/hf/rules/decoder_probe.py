@@ -17,7 +17,7 @@ from ..engine.twin import Running, Twins, repeated_layers
 from ..plan import Plan
 from . import attention, mask_probes
 from .batch import Batch, Permits, is_cache
-from .documents import AttentionForm, attend
+from .documents import AttentionForm, Documents, attend
 from .mask_probes import AttentionCall
 
 # The rows are full, padded on the right, and padded on both sides. Their length is unlike any
@@ -41,11 +41,11 @@ def _refusal(reason: str) -> Verdict:
     return Verdict(reason, reason, reason)
 
 
-def _noting_attend(
-    function: Any, module: Any, q: Any, k: Any, v: Any, /, *mask: Any, **options: Any
-) -> Any:
-    vars(module)["_liger_call"] = AttentionCall(function, module, (q, k, v), options)
-    return attend(function, module, q, k, v, *mask, **options)
+def _noting_attend(function: Any, module: Any, /, *operands: Any, **options: Any) -> Any:
+    q, k, v, mask = operands
+    if isinstance(mask, Documents):
+        vars(module)["_liger_call"] = AttentionCall(function, module, (q, k, v), options)
+    return attend(function, module, *operands, **options)
 
 
 def _agree(first: list[Tensor] | None, second: list[Tensor] | None) -> bool:
@@ -152,7 +152,10 @@ def _judge(
     twin.edit(attends)
     # With a form that no function has, the layers get `Documents` and run the stock attention.
     permits = Permits(masks, form=AttentionForm(None, False, False, ()), blind_reads_row=False)
-    routed, calls = twin.attempt(Batch(permits)), twin.attention_calls()
+    padded = Batch(permits)
+    routed, calls = twin.attempt(padded), twin.attention_calls()
+    if routed is not None and padded.rows is None:
+        return _refusal("it asks transformers for a mask with options of its own")
     if not (calls and _agree(routed, stock)):
         reason = "its layers do more with the mask than pass it to an attention function"
         return Verdict(causal_path, reason, reason, masks)

@@ -92,7 +92,8 @@ def find_layout(rows: Rows, kept: Tensor | None) -> Layout:
 
 def without_padding(grid: Tensor, kept: Tensor) -> Tensor:
     """`[B, S, ...]` as `[1, T, ...]`."""
-    return grid.flatten(0, 1).index_select(0, kept.to(grid.device))[None]
+    # Not a view, for which a compiled first layer would need a graph of its own.
+    return grid.flatten(0, 1)[None].index_select(1, kept.to(grid.device))
 
 
 def with_padding(row: Tensor, kept: Tensor, real: Tensor) -> Tensor:
@@ -130,7 +131,11 @@ def _op_serves(function: Any, documents: Documents, heads: Any, options: dict[st
     form, layout, (q, k, v) = documents.form, documents.layout, heads
     if form is None or layout is None or function is not form.function or options.get("dropout"):
         return False
-    if layout.blind is not None and not form.blind_is_zero:
+    # Padding sees no key before a row's first token, or when the window has passed its last.
+    may_be_blind = layout.blind is not None or not (
+        layout.padding is None or documents.window is None
+    )
+    if may_be_blind and not form.blind_is_zero:
         return False
     for name in form.other_options:
         if options.get(name) is not None:

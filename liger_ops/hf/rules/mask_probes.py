@@ -65,7 +65,7 @@ def has_window(create: Any, config: Any) -> bool | None:
     code = (create, *mask_internals(config._attn_implementation))
     if not isinstance(create, FunctionType) or any(map(_is_foreign, code)):
         return None
-    for window in (None, SPAN) if getattr(config, "sliding_window", None) else (None,):
+    for window in (None, SPAN):
         try:
             if _builds_our_mask(create, config, window):
                 return window is not None

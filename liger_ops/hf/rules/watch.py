@@ -72,7 +72,7 @@ class Watch:
         self.tokens_are_observed = not guards.only_hooked_by(decoder, guards.HARMLESS_HOOKS)
         self._survey(decoder, code)
         if code != self._code and not trust_verdict:
-            torch._disable_dynamo(self.probe)()
+            torch.compiler.disable(Watch.probe)(self)
         self._code = code
 
 

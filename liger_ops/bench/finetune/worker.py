@@ -1,0 +1,133 @@
+"""One fine-tuning task in a process of its own. It speaks to the runner as a step's worker does."""
+
+import gc
+import os
+import tempfile
+import time
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from liger_ops.bench.finetune import report
+from liger_ops.bench.finetune.setups import Task
+from liger_ops.bench.probe import synchronize
+from liger_ops.bench.results import Record
+from liger_ops.bench.steps.tasks import Settings
+from liger_ops.bench.steps.worker import Suite, Turn, compile_counts, gradient_norm, rehearses
+
+BATCHES = 8
+# The batches that a set-up with compiled layers sees in all, to count its graphs.
+SHAPES = 50
+_LORA_RANK = 16
+
+
+def _with_lora(model: Any) -> Any:
+    import peft
+
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    torch.manual_seed(0)
+    config = peft.LoraConfig(r=_LORA_RANK, lora_alpha=2 * _LORA_RANK, target_modules="all-linear")
+    return peft.get_peft_model(model, config)
+
+
+class Finetuning:
+    """A task's model and batches. This is what a set-up's `after` hook receives."""
+
+    def __init__(self, task: Task, settings: Settings) -> None:
+        self.task, self.device = task, torch.device(settings.device)
+        self.model = task.model.build(self.device)
+        if task.workload.lora:
+            self.model = _with_lora(self.model)
+        self.applied = task.variant.apply(self.model) if task.variant.apply else None
+        self.forward = self.model
+        if task.variant.whole:
+            self.forward = torch.compile(self.model, backend=settings.backend)
+        self.batches = [self.batch(index) for index in range(BATCHES)]
+        self.parameters = [p for p in self.model.parameters() if p.requires_grad]
+
+    def batch(self, index: int) -> dict[str, Any]:
+        batch = self.task.workload.batch(index, self.task.variant.flattened)
+        return {n: x.to(self.device) if torch.is_tensor(x) else x for n, x in batch.items()}
+
+    def forget_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+    def step(self, batch: dict[str, Any]) -> Tensor:
+        self.forget_gradients()
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.task.workload.lora):
+            loss = self.forward(**batch, use_cache=False).loss
+        loss.backward()
+        return loss.detach()
+
+    def seconds(self, batches: list[dict[str, Any]]) -> float:
+        synchronize(self.device)
+        start = time.perf_counter()
+        for batch in batches:
+            self.step(batch)
+        synchronize(self.device)
+        return time.perf_counter() - start
+
+    def seconds_beside_others(self, batches: list[dict[str, Any]]) -> float:
+        """Hands its memory back after each step, and waits when others hold too much."""
+        total, waiting = 0.0, list(batches)
+        while waiting:
+            start = time.perf_counter()
+            try:
+                self.seconds(waiting[:1])
+                del waiting[0]
+            except torch.OutOfMemoryError:
+                time.sleep(1)
+            total += time.perf_counter() - start
+            self.forget_gradients()
+            torch.cuda.empty_cache()
+        return total
+
+
+def _measure(task: Task, settings: Settings, turn: Turn) -> tuple[Finetuning, Record]:
+    setup, found = task.variant, {}
+    if setup.before:
+        setup.before(task.model)
+    if setup.compiled:
+        # No other worker's graphs or kernels may shorten the first pass.
+        caches = tempfile.TemporaryDirectory()
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=caches.name, TRITON_CACHE_DIR=caches.name)
+        training = Finetuning(task, settings)
+        vars(training)["caches"] = caches
+        found["first_pass_s"] = training.seconds_beside_others(training.batches)
+        if not setup.whole:
+            training.seconds_beside_others([training.batch(i) for i in range(BATCHES, SHAPES)])
+        found["shapes"] = BATCHES if setup.whole else SHAPES
+        turn.wait()
+    else:
+        if rehearses(setup):
+            training = Finetuning(task, settings)
+            training.seconds_beside_others(training.batches[:1])
+            del training
+            gc.collect()
+            torch.cuda.empty_cache()
+        turn.wait()
+        training = Finetuning(task, settings)
+    training.seconds(training.batches)
+    on_gpu = training.device.type == "cuda"
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats(training.device)
+    passes = [training.seconds(training.batches) for _ in range(settings.rounds)]
+    return training, {
+        **found,
+        "tokens": sum(map(task.workload.real_tokens, range(BATCHES))) / BATCHES,
+        "ms": min(passes) * 1e3 / BATCHES,
+        "passes_ms": [seconds * 1e3 / BATCHES for seconds in passes],
+        "peak_bytes": torch.cuda.max_memory_allocated(training.device) if on_gpu else 0,
+        "loss": training.step(training.batches[0]).item(),
+        "gradient_norm": gradient_norm(training.parameters),
+        **compile_counts(),
+    }
+
+
+def _describe(task: Task, settings: Settings) -> Record:
+    return {"workload": task.workload.name}
+
+
+SUITE = Suite("finetune", _describe, _measure, report.progress_line)

@@ -1,0 +1,158 @@
+"""The `varlen` suite: attention over documents, and the loss head with labels ignored."""
+
+import itertools
+import random
+from collections.abc import Callable, Iterator
+from functools import partial
+from statistics import median
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import liger_ops
+from liger_ops.bench.finetune.setups import flash_varlen
+from liger_ops.bench.finetune.workloads import packed_lengths
+from liger_ops.bench.measure import REPEATS, describe
+from liger_ops.bench.probe import Probe
+from liger_ops.bench.results import OURS, Record
+
+TOKENS = 8192
+HEAD = (2048, 151936)
+_TOLERANCE = 0.02
+_HOST_US = 2000.0
+
+
+class AttentionCase(NamedTuple):
+    packed: bool
+    heads: tuple[int, int, int]
+    window: int | None = None
+
+
+ATTENTION = (
+    AttentionCase(True, (32, 8, 128)),
+    AttentionCase(True, (32, 8, 64)),
+    AttentionCase(True, (4, 1, 256), window=512),
+    AttentionCase(False, (32, 8, 128)),
+)
+
+
+def _ways_to_attend(
+    lengths: list[int], window: int | None, device: torch.device
+) -> dict[str, Callable[..., Tensor]]:
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=device)
+    positions = torch.arange(sum(lengths), device=device)
+    documents = torch.bucketize(positions, offsets, right=True)
+
+    def visible(row: object, head: object, query: Tensor, key: Tensor) -> Tensor:
+        near = (key <= query) & (documents[query] == documents[key])
+        return near if window is None else near & (query - key < window)
+
+    def batched(function: Callable[..., Tensor], *heads: Tensor) -> Tensor:
+        return function(*(part.transpose(0, 1)[None] for part in heads))[0].transpose(0, 1)
+
+    def dense(q: Tensor, *kv: Tensor) -> Tensor:
+        # transformers repeats the key heads when there is a mask.
+        repeated = (part.repeat_interleave(q.shape[1] // part.shape[1], 1) for part in kv)
+        return batched(partial(F.scaled_dot_product_attention, attn_mask=mask), q, *repeated)
+
+    def each_document(*heads: Tensor) -> Tensor:
+        causal = partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
+        if len(lengths) == 1:
+            return batched(causal, *heads)
+        parts = zip(*(part.split(lengths) for part in heads), strict=True)
+        return torch.cat([batched(causal, *part) for part in parts])
+
+    mask = visible(None, None, positions[:, None], positions)
+    blocks = create_block_mask(visible, None, None, len(positions), len(positions), device)
+    flex = partial(torch.compile(flex_attention, dynamic=False), block_mask=blocks, enable_gqa=True)
+    return {
+        OURS: lambda *heads: liger_ops.varlen_attention(
+            *heads, offsets, max(lengths), window=window
+        ),
+        "SDPA, dense mask": dense,
+        "FlashAttention-2": partial(
+            flash_varlen, offsets=offsets, longest=max(lengths), window=window
+        ),
+        "FlexAttention": partial(batched, flex),
+        **({"SDPA on each document": each_document} if window is None else {}),
+    }
+
+
+def _timed(
+    ways: dict[str, Callable[..., Tensor]], inputs: list[Tensor], upstream: Tensor, probe: Probe
+) -> Record:
+    """Forward plus backward. A way whose numbers are not those of the first is shown as failed."""
+    timings: Record = {}
+    expected = None
+    for name, way in ways.items():
+
+        def work(way: Callable[..., Tensor] = way) -> list[Tensor]:
+            result = way(*inputs)
+            return [result.detach(), *torch.autograd.grad(result, inputs, upstream)]
+
+        try:
+            found = work()
+            expected = expected or found
+            errors = [(a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)]
+            if not torch.stack(errors).max() <= _TOLERANCE:
+                raise ValueError("its results differ from ours")
+            timings[name] = {"us": median(probe.device_us(work, _HOST_US) for _ in range(REPEATS))}
+        except Exception as error:
+            timings[name] = {"failed": describe(error)}
+    return timings
+
+
+def measure(probe: Probe) -> Iterator[Record]:
+    sample = partial(torch.randn, device=probe.device, dtype=torch.bfloat16)
+    torch.manual_seed(0)
+    for packed, (query_heads, key_heads, size), window in ATTENTION:
+        lengths = packed_lengths(random.Random(0), TOKENS, TOKENS // 4) if packed else [TOKENS]
+        counts = (query_heads, key_heads, key_heads)
+        heads = [sample(TOKENS, count, size, requires_grad=True) for count in counts]
+        ways = _ways_to_attend(lengths, window, probe.device)
+        name = f"{len(lengths)} documents" if packed else "1 document"
+        name += f", window {window}" if window else ""
+        yield {
+            "op": "varlen_attention",
+            "case": f"{name}; {query_heads}+{key_heads} x {size}",
+            "implementations": _timed(ways, heads, sample(heads[0].shape), probe),
+        }
+
+    hidden, vocabulary = HEAD
+    inputs = [sample(TOKENS, hidden), sample(vocabulary, hidden) * hidden**-0.5]
+    target = torch.randint(vocabulary, (TOKENS,), device=probe.device)
+    target[torch.randperm(TOKENS)[: TOKENS // 2]] = -100
+    head = partial(liger_ops.fused_linear_cross_entropy, target=target)
+    ways = {OURS: partial(head, skip_ignored=True), "skip_ignored=False": head}
+    one = torch.ones((), device=probe.device)
+    yield {
+        "op": "fused_linear_cross_entropy",
+        "case": f"half the labels ignored; {hidden} x {vocabulary}",
+        "implementations": _timed(ways, [x.requires_grad_() for x in inputs], one, probe),
+    }
+
+
+def rows(cases: list[Record]) -> list[list[str]]:
+    names = list(dict.fromkeys(name for case in cases for name in case["implementations"]))
+    table = [["Case", *names, "ours / fastest other"]]
+    for case in cases:
+        timings = case["implementations"]
+        times = {name: timing["us"] for name, timing in timings.items() if "us" in timing}
+        cells = [
+            f"{times[n]:,.0f}" if n in times else "failed" if n in timings else "-" for n in names
+        ]
+        ours = times.pop(OURS, None)
+        ratio = f"{ours / min(times.values()):.2f}" if ours and times else "-"
+        table.append([case["case"], *cells, ratio])
+    return table
+
+
+def notes(cases: list[Record]) -> Iterator[str]:
+    for case in cases:
+        for name, timing in case["implementations"].items():
+            if "failed" in timing:
+                yield f"Failed: {name} on {case['case']}: {timing['failed']}"

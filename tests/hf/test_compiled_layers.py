@@ -1,0 +1,118 @@
+"""`patch(model, compile=True)`."""
+
+import copy
+import pickle
+from functools import partial
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+import liger_ops
+from liger_ops.hf import classes
+
+from .families import WIDTH, batch, build
+from .steps import Step, assert_as_accurate, assert_same, cpu_only, kinds
+
+
+def step(model, inputs):
+    """Unlike `steps.step`, with no dispatch mode, under which Dynamo would compile nothing."""
+    model.zero_grad()
+    output = model(**inputs)
+    output.loss.backward()
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return Step(output, {"loss": output.loss.detach(), **gradients}, set())
+
+
+def graphs():
+    assert not counters["graph_break"]
+    return counters["stats"]["unique_graphs"]
+
+
+def compiled_pair(name, device="cpu", **settings):
+    counters.clear()
+    stock, patched = (build(name, device, **settings) for _ in range(2))
+    assert "compile" in kinds(liger_ops.patch(patched, compile=True).replaced)
+    return stock, patched
+
+
+@pytest.fixture
+def without_inductor(monkeypatch):
+    """Inductor takes a while over each graph. The patched classes hold the compiled functions."""
+    compile_ = partial(torch.compile, backend="aot_eager")
+    monkeypatch.setattr(torch, "compile", lambda f, options, **rest: compile_(f, **rest))
+    monkeypatch.setattr(classes, "_subclasses", {})
+
+
+def test_all_layers_and_all_shapes_share_one_graph(device):
+    stock, patched = compiled_pair("qwen3", device, num_hidden_layers=3)
+    # Sizes that equal the model's own come first. The config leaves the cache on.
+    for length in (WIDTH, 16, 12, 33):
+        inputs = batch("padded", device, length)
+        assert_same(step(patched, inputs), step(stock, inputs))
+    assert_same(*(step(model, batch("packed", device)) for model in (patched, stock)))
+    assert graphs() <= 2
+
+
+@pytest.mark.gpu
+def test_bf16_with_checkpointing(device):
+    stock, patched = compiled_pair("gemma3", device)
+    patched.bfloat16().gradient_checkpointing_enable()
+    inputs = batch("padded", device, 40)
+    truth = step(build("gemma3", device), inputs)
+    assert_as_accurate(step(patched, inputs), step(stock.bfloat16(), inputs), truth)
+    assert graphs() == 2
+
+
+@cpu_only
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing(reentrant, without_inductor):
+    stock, patched = compiled_pair("llama")
+    patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    for length in (12, 17):
+        assert_same(*(step(model, batch("padded", length=length)) for model in (patched, stock)))
+    assert graphs() == 1 + reentrant  # The reentrant kind first runs without gradients.
+
+
+@cpu_only
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_is_compiled_and_unpatch_undoes_it(duplicate, without_inductor):
+    stock, patched = compiled_pair("llama")
+    twin, inputs = duplicate(patched), batch("padded")
+    liger_ops.unpatch(patched)
+    assert [type(m) for m in patched.modules()] == [type(m) for m in stock.modules()]
+    assert_same(step(patched, inputs), step(stock, inputs))
+    assert graphs() == 0
+    assert_same(step(twin, inputs), step(stock, inputs))
+    assert graphs() == 1
+
+
+@cpu_only
+def test_a_cache_runs_uncompiled(without_inductor):
+    stock, patched = compiled_pair("llama")
+    with pytest.warns(UserWarning, match="use_cache=False"):
+        assert patched(**batch(), use_cache=True).past_key_values.get_seq_length() == 12
+    ids = batch()["input_ids"]
+    assert torch.equal(*(m.eval().generate(ids, max_new_tokens=3) for m in (patched, stock)))
+    assert graphs() == 0
+
+
+@cpu_only
+def test_experts_and_their_balancing_loss(without_inductor):
+    stock, patched = compiled_pair("mixtral", experts_implementation="batched_mm")
+    assert_same(*(step(model, batch("padded")) for model in (patched, stock)))
+
+
+@cpu_only
+def test_inside_torch_compile_the_layers_join_its_graph():
+    stock, patched = compiled_pair("llama")
+    inputs = batch("padded")
+    loss = torch.compile(patched, backend="eager", fullgraph=True)(**inputs).loss
+    torch.testing.assert_close(loss, stock(**inputs).loss)
+    assert graphs() == 1
+
+
+@cpu_only
+def test_a_model_without_layers_is_reported():
+    report = liger_ops.patch(torch.nn.Sequential(torch.nn.LayerNorm(4)), compile=True)
+    assert kinds(report.left) == {"compile"}
