@@ -110,7 +110,7 @@ def measure(probe: Probe) -> Iterator[Record]:
     sample = partial(torch.randn, device=probe.device, dtype=torch.bfloat16)
     torch.manual_seed(0)
     for packed, (query_heads, key_heads, size), window in ATTENTION:
-        lengths = packed_lengths(random.Random(0), TOKENS, TOKENS // 4) if packed else [TOKENS]
+        lengths = packed_lengths(random.Random(2), TOKENS, TOKENS // 4) if packed else [TOKENS]
         counts = (query_heads, key_heads, key_heads)
         heads = [sample(TOKENS, count, size, requires_grad=True) for count in counts]
         ways = _ways_to_attend(lengths, window, probe.device)

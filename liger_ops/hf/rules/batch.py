@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_library_defs.nonzero import true_indices
+from torch_library_defs.data_dependent import true_indices
 from torch_library_defs.torch_internals import needs_static_shapes
 
 from .. import guards

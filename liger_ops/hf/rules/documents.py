@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_library_defs.nonzero import true_indices
+from torch_library_defs.data_dependent import find_runs, true_indices
 from torch_library_defs.precision import autocast
 from torch_library_defs.torch_internals import constant_while_tracing
 
@@ -71,23 +71,16 @@ def find_layout(rows: Rows, kept: Tensor | None) -> Layout:
     assert segments is not None
     count, length = segments.shape
     apart = torch.arange(count, device=segments.device)[:, None] * (length + 1)
-    numbers = tokens(segments + apart)
-    offsets = true_indices(F.pad(numbers[1:] != numbers[:-1], (1, 1), value=True), 2)
-    padding = blind = None
-    if real is not None:
-        blind, padded = tokens(~segments), tokens(segments & ~real)
+    offsets, longest = find_runs(tokens(segments + apart))
+    if real is None:
+        return Layout(offsets, longest)
+    blind, padded = tokens(~segments), tokens(segments & ~real)
     if guards.compiling():
-        # Only the size of a tensor can carry a count through the graph.
-        shorter = torch.arange(length, device=offsets.device) < offsets.diff().max()
-        longest = true_indices(shorter, 1).shape[0]
-        padding = None if real is None else true_indices(padded)
-    elif blind is None:
-        longest = int(offsets.diff().max())
-    else:
-        counts = torch.stack((offsets.diff().max(), padded.sum(), blind.sum()))
-        longest, any_padded, any_blind = counts.tolist()
-        padding, blind = true_indices(padded) if any_padded else None, blind if any_blind else None
-    return Layout(offsets.int(), longest, padding, blind)
+        return Layout(offsets, longest, true_indices(padded), blind)
+    any_padded, any_blind = torch.stack((padded, blind)).any(1).tolist()
+    return Layout(
+        offsets, longest, true_indices(padded) if any_padded else None, blind if any_blind else None
+    )
 
 
 def without_padding(grid: Tensor, kept: Tensor) -> Tensor:
