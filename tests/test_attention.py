@@ -141,8 +141,9 @@ FUSED = {
     "padding, window": ("_FlashBeforePadding", RAGGED, {"pads": PADS, "window": 70, "width": 256}),
     "padding, sinks": ("_FlashBeforePadding", RAGGED, {"pads": PADS, "window": 70, "sunk": True}),
     "long document": (None, [4096], {"width": 128}),
-    "equal documents": (None, [2048] * 3, {"width": 64, "sunk": True}),
-    "equal, both directions": (None, [2048] * 2, {"width": 64, "causal": False}),
+    "long document of any length": (None, [4099], {"width": 128}),
+    "equal documents": (None, [2401] * 3, {"width": 64, "sunk": True}),
+    "equal, both directions": (None, [2901] * 2, {"width": 64, "causal": False}),
 }
 
 
@@ -176,7 +177,7 @@ def test_backward_repeats_in_deterministic_mode(lengths, kernels, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("lengths", [[150, 300, 50], [2048, 2048]], ids=str)
+@pytest.mark.parametrize("lengths", [[150, 300, 50], [3000, 3000]], ids=str)
 def test_fused_routes_are_captured_in_a_cuda_graph(lengths, kernels, device):
     arguments = sample(device, lengths, torch.bfloat16, width=64, sunk=True)
     upstream, side = [torch.randn_like(arguments["q"])], torch.cuda.Stream()

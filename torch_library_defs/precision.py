@@ -24,13 +24,17 @@ def autocasting(tensor: Tensor) -> bool:
     return kind != "meta" and torch.is_autocast_enabled(kind)
 
 
+def product_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which autocast would hand the tensor to a matrix product."""
+    if tensor.is_floating_point() and tensor.dtype is not torch.float64 and autocasting(tensor):
+        return torch.get_autocast_dtype(tensor.device.type)
+    return tensor.dtype
+
+
 def autocast(tensor: Any) -> Any:
-    """The tensor as autocast would hand it to a matrix product."""
-    if tensor is None or not tensor.is_floating_point() or tensor.dtype is torch.float64:
+    if tensor is None or (dtype := product_dtype(tensor)) is tensor.dtype:
         return tensor
-    return (
-        tensor.to(torch.get_autocast_dtype(tensor.device.type)) if autocasting(tensor) else tensor
-    )
+    return tensor.to(dtype)
 
 
 def rounded(value: Tensor, dtype: torch.dtype) -> Tensor:

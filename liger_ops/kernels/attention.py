@@ -25,8 +25,10 @@ aten = torch.ops.aten
 
 # FlashAttention lays the documents along a dimension of the grid that ends here.
 _MOST_DOCUMENTS = 65535
-# cuDNN plans anew for each shape, which only long documents repay.
-_SHORTEST_FOR_CUDNN = 1024
+# cuDNN takes longer to launch, which only this many pairs of a query and a key repay.
+_FEWEST_PAIRS_FOR_CUDNN = 2**24
+# It plans each new shape for over 0.1 s, so lengths are rounded up to so many binary digits.
+_LENGTH_DIGITS = 6
 # Its backward pass takes no wider heads in every release.
 _WIDEST_FOR_CUDNN = 128
 
@@ -143,35 +145,46 @@ class _Cudnn:
     """Documents of one length as a dense batch, which on Hopper is nearly twice as fast."""
 
     def __init__(self, call: Attention, documents: int) -> None:
-        self.rows = (documents, call.q.shape[0] // documents)
+        self.documents, self.length = documents, call.q.shape[0] // documents
         self.causal, self.scale = call.causal, call.softmax_scale
+        # No causal query sees the zeros that are added at the end.
+        step = 1 << max(self.length.bit_length() - _LENGTH_DIGITS, 0)
+        self.added = -self.length % step if call.causal else 0
 
-    def _batched(self, *tensors: Tensor) -> list[Tensor]:
-        return [tensor.unflatten(0, self.rows).transpose(1, 2) for tensor in tensors]
+    def _batched(self, tokens: Tensor) -> Tensor:
+        """`[T, H, D]` as `[N, H, S, D]`."""
+        rows = tokens.unflatten(0, (self.documents, self.length))
+        if self.added:
+            rows = torch.cat(
+                (rows, rows.new_zeros((self.documents, self.added, *rows.shape[2:]))), 1
+            )
+        return rows.transpose(1, 2)
+
+    def _flat(self, batched: Tensor) -> Tensor:
+        return batched.transpose(1, 2)[:, : self.length].flatten(0, 1)
 
     def is_preferred(self, call: Attention) -> bool:
         """Whether SDPA would take it, which follows the card and the user's settings."""
-        heads = self._batched(call.q, call.k, call.v)
-        choice = aten._fused_sdp_choice(*heads, is_causal=self.causal, enable_gqa=True)
+        heads = (part[None].transpose(1, 2) for part in (call.q, call.k, call.v))
+        choice = aten._fused_sdp_choice.default(*heads, is_causal=self.causal, enable_gqa=True)
         return choice == SDPBackend.CUDNN_ATTENTION.value
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         out, lse, *_ = aten._scaled_dot_product_cudnn_attention.default(
-            *self._batched(q, k, v), None, True, 0.0, self.causal, scale=self.scale
+            *map(self._batched, (q, k, v)), None, True, 0.0, self.causal, scale=self.scale
         )
-        return out.transpose(1, 2).flatten(0, 1), lse.transpose(0, 1).flatten(1)
+        return self._flat(out), self._flat(lse).reshape(q.shape[:2]).t()
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
     ) -> tuple[Tensor, ...]:
-        heads = self._batched(grad.contiguous(), q, k, v, out)
-        lse = lse.unflatten(1, self.rows).transpose(0, 1).contiguous()[..., None]
-        state, length = _no_random_state(q.device)[0], self.rows[1]
+        heads = map(self._batched, (grad.contiguous(), q, k, v, out))
+        state, length = _no_random_state(q.device)[0], self.length + self.added
         options = (state, state, None, None, None, length, length, 0.0, self.causal)
         grads = aten._scaled_dot_product_cudnn_attention_backward.default(
-            *heads, lse, *options, scale=self.scale
+            *heads, self._batched(lse.t()[..., None]).contiguous(), *options, scale=self.scale
         )
-        return tuple(part.transpose(1, 2).flatten(0, 1) for part in grads)
+        return tuple(map(self._flat, grads))
 
 
 def _padded_route(call: Attention, window: int | None) -> _Route | None:
@@ -205,7 +218,7 @@ def _route(call: Attention) -> _Route | None:
     if (
         documents * longest == tokens
         and window is None
-        and longest >= _SHORTEST_FOR_CUDNN
+        and tokens * longest >= _FEWEST_PAIRS_FOR_CUDNN
         and head_size <= _WIDEST_FOR_CUDNN
         and not torch.are_deterministic_algorithms_enabled()
         and (dense := _Cudnn(call, documents)).is_preferred(call)

@@ -7,12 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_library_defs.data_dependent import true_indices
+from torch_library_defs.precision import product_dtype
 from torch_library_defs.torch_internals import needs_static_shapes
 
+from ...devices import has_flash_attention
 from .. import guards
 from . import documents
 from .documents import AttentionForm, Documents, Layout, Rows
 
+_USUAL_HEAD_SIZE = 64
 CACHES = ("past_key_values", "cache")
 _MASK_ARGUMENTS = (
     "config",
@@ -77,12 +80,11 @@ def _is_ordinary_causal_mask(arguments: dict[str, Any]) -> bool:
     return positions is None or (positions.dim() == 2 and positions.shape[1] == embeds.shape[1])
 
 
-def read_rows(arguments: dict[str, Any], counted_positions: bool) -> Rows:
-    """What transformers takes the batch for. In eager mode, a plain batch is seen to be one."""
+def read_rows(arguments: dict[str, Any], counted_positions: bool, looks: bool) -> Rows:
+    """What transformers takes the batch for. `looks` reads the data to find a plain one."""
     embeds, mask = arguments["inputs_embeds"], arguments.get("attention_mask")
     positions = None if counted_positions else arguments.get("position_ids")
     dtype = embeds.dtype if arguments["config"]._attn_implementation == "eager" else None
-    looks = not guards.compiling() and not needs_static_shapes(embeds)
     if mask is not None:
         real = mask.to(embeds.device, torch.bool)
         return Rows(None if looks and real.all() else real, None, dtype)
@@ -118,6 +120,16 @@ class Batch:
                 return False
         return _is_ordinary_causal_mask(arguments)
 
+    def _looks_for_plain(self, embeds: Tensor) -> bool:
+        """SDPA is better for a plain batch, unless the op has its fused kernels.
+
+        Those take any length at once, where SDPA's choice on Hopper plans each new one.
+        """
+        if guards.compiling() or needs_static_shapes(embeds):
+            return False
+        fused = has_flash_attention(embeds.device, product_dtype(embeds), _USUAL_HEAD_SIZE)
+        return self.permits.form is None or not fused
+
     def mask(self, create: Any, counted_positions: bool, /, **arguments: Any) -> Any:
         """Takes the place of `create(**arguments)`."""
         permits = self.permits
@@ -126,7 +138,8 @@ class Batch:
             self.may_unpad = False
             return create(**arguments)
         if self.rows is None:
-            self.rows, self._arguments = read_rows(arguments, counted_positions), arguments
+            looks = self._looks_for_plain(arguments["inputs_embeds"])
+            self.rows, self._arguments = read_rows(arguments, counted_positions, looks), arguments
         rows, embeds = self.rows, arguments["inputs_embeds"]
         if rows.real is None and rows.segments is None:
             # A length that may be symbolic is never compared with the window.

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_library_defs.data_dependent import find_runs, true_indices
-from torch_library_defs.precision import autocast
+from torch_library_defs.precision import product_dtype
 from torch_library_defs.torch_internals import constant_while_tracing
 
 from ... import functional
@@ -135,7 +135,7 @@ def _op_serves(function: Any, documents: Documents, heads: Any, options: dict[st
             return False
     if not guards.ordinary(q, k, v, options.get("s_aux")):
         return False
-    return _op_is_faster(q.device, autocast(v[:0]).dtype, int(q.shape[-1]))
+    return _op_is_faster(q.device, product_dtype(v), int(q.shape[-1]))
 
 
 def fused_attention(

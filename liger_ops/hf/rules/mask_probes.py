@@ -51,7 +51,7 @@ def _builds_our_mask(create: Any, config: Any, window: int | None) -> bool:
             "position_ids": positions,
             cache_name: DynamicCache() if cached else None,
         }
-        stock, rows = create(**arguments), read_rows(arguments, False)
+        stock, rows = create(**arguments), read_rows(arguments, False, False)
         ours = documents.dense_mask(rows, window, 8, mask.device)
         if stock is None:
             stock = documents.dense_mask(Rows(None, None, None), None, 8, mask.device)
