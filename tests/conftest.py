@@ -9,6 +9,7 @@ import os
 import shutil
 import sys
 import tempfile
+from functools import partial
 
 import pytest
 import torch
@@ -95,6 +96,14 @@ def backend(request):
     """Run this test once through the references and once through the Triton kernels."""
     request.getfixturevalue(request.param)
     return request.param
+
+
+@pytest.fixture
+def without_inductor(monkeypatch):
+    """For `compile=True`, whose patched classes hold the compiled functions."""
+    compile_ = partial(torch.compile, backend="aot_eager")
+    monkeypatch.setattr(torch, "compile", lambda f, options, **rest: compile_(f, **rest))
+    monkeypatch.setattr("liger_ops.hf.classes._subclasses", {})
 
 
 @pytest.fixture(scope="session", autouse=True)

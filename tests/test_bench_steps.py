@@ -6,7 +6,6 @@ import os
 import runpy
 import time
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -210,11 +209,9 @@ def test_mistakes_are_explained(flags, message, monkeypatch, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_loss_curve_example(tmp_path, capsys, reference, monkeypatch):
+def test_loss_curve_example(tmp_path, capsys, reference, without_inductor, monkeypatch):
     pytest.importorskip("matplotlib")
     monkeypatch.chdir(tmp_path)
-    # Inductor would take a minute over this model.
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     _, script, *flags = documented("python examples/loss_curve.py")
     runpy.run_path(str(ROOT / script))["main"]([*flags, "--steps", "2", "--layers", "1"])
     assert float(capsys.readouterr().out.split("largest gap")[1].split()[0]) < 0.02

@@ -18,6 +18,7 @@ from liger_ops.__main__ import main
 RUN_ELSEWHERE = {
     "python -m liger_ops demo": "test_cli.py",
     "python examples/loss_curve.py": "test_bench_steps.py",
+    "python examples/finetune.py": "test_bench_finetune.py",
     "torchrun": "test_sharded_training.py",
     "python -m hf.table": "hf/test_families.py",
 }

@@ -4,6 +4,8 @@ Dynamo traces `torch.nonzero` only under `fullgraph=True`. These ops' fakes make
 themselves, so they are traced either way. All of them wait for the device.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,7 +14,7 @@ from . import compile_cache
 from .op import NAMESPACE
 from .torch_internals import data_dependent_size
 
-_OPTIONS = {"mutates_args": (), "tags": (torch.Tag.cudagraph_unsafe,)}
+_OPTIONS: dict[str, Any] = {"mutates_args": (), "tags": (torch.Tag.cudagraph_unsafe,)}
 
 
 def _fake_vector(like: Tensor, at_least: int, dtype: torch.dtype) -> Tensor:
@@ -20,7 +22,7 @@ def _fake_vector(like: Tensor, at_least: int, dtype: torch.dtype) -> Tensor:
     return like.new_empty(data_dependent_size(like, at_least), dtype=dtype)
 
 
-@torch.library.custom_op(f"{NAMESPACE}::true_indices", **_OPTIONS)  # type: ignore[call-overload]
+@torch.library.custom_op(f"{NAMESPACE}::true_indices", **_OPTIONS)
 def _true_indices(flags: Tensor, at_least: int) -> Tensor:
     return true_indices(flags)
 
@@ -35,7 +37,7 @@ def true_indices(flags: Tensor, at_least: int = 0) -> Tensor:
     return flags.nonzero().view(-1)
 
 
-@torch.library.custom_op(f"{NAMESPACE}::find_runs", **_OPTIONS)  # type: ignore[call-overload]
+@torch.library.custom_op(f"{NAMESPACE}::find_runs", **_OPTIONS)
 def _find_runs(values: Tensor) -> tuple[Tensor, Tensor]:
     offsets, longest = find_runs(values)
     # Only the size of a tensor can carry a count through the graph.

@@ -255,6 +255,11 @@ def loss_lse_and_predictions(
     return total, lse, predicted
 
 
+def _loss(*args: Any) -> Tensor:
+    *head, skip_ignored = args
+    return partial(loss_lse_and_predictions, skip_ignored=skip_ignored)(*head)[0]
+
+
 fused_linear_cross_entropy = Composite(
     f"{NAME}(Tensor x, Tensor weight, Tensor target, Tensor? bias=None, Tensor? ce_weight=None, "
     'SymInt ignore_index=-100, str reduction="mean", float label_smoothing=0.0, '
@@ -262,5 +267,5 @@ fused_linear_cross_entropy = Composite(
     f"SymInt memory_budget={DEFAULT_MEMORY_BUDGET}, {SKIP_IGNORED}) -> Tensor",
     # The inner ops check the rest, after autocast has had its say on the dtypes.
     check=lambda *args: loss.check_reduction(args[6], args[9]),
-    body=lambda *args: loss_lse_and_predictions(*args[:-1], False, args[-1])[0],
+    body=_loss,
 )

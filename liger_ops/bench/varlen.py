@@ -70,8 +70,8 @@ def _ways_to_attend(
     blocks = create_block_mask(visible, None, None, len(positions), len(positions), device)
     flex = partial(torch.compile(flex_attention, dynamic=False), block_mask=blocks, enable_gqa=True)
     return {
-        OURS: lambda *heads: liger_ops.varlen_attention(
-            *heads, offsets, max(lengths), window=window
+        OURS: partial(
+            liger_ops.varlen_attention, cu_seqlens=offsets, max_seqlen=max(lengths), window=window
         ),
         "SDPA, dense mask": dense,
         "FlashAttention-2": partial(

@@ -266,8 +266,8 @@ def backward(
         return
     *of_heads, of_sinks = results
     if any(result is not None for result in of_heads):
-        operands = map(_aligned, (grad, call.q, call.k, call.v, out))
-        found = route.backward(*operands, lse.contiguous())  # type: ignore[call-arg]
+        grad, q, k, v, out = map(_aligned, (grad, call.q, call.k, call.v, out))
+        found = route.backward(grad, q, k, v, out, lse.contiguous())
         for result, value in zip(of_heads, found, strict=True):
             if result is not None:
                 _hand_over(result, value)

@@ -2,14 +2,12 @@
 
 import copy
 import pickle
-from functools import partial
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
 
 import liger_ops
-from liger_ops.hf import classes
 
 from .families import WIDTH, batch, build
 from .steps import Step, assert_as_accurate, assert_same, cpu_only, kinds
@@ -34,14 +32,6 @@ def compiled_pair(name, device="cpu", **settings):
     stock, patched = (build(name, device, **settings) for _ in range(2))
     assert "compile" in kinds(liger_ops.patch(patched, compile=True).replaced)
     return stock, patched
-
-
-@pytest.fixture
-def without_inductor(monkeypatch):
-    """Inductor takes a while over each graph. The patched classes hold the compiled functions."""
-    compile_ = partial(torch.compile, backend="aot_eager")
-    monkeypatch.setattr(torch, "compile", lambda f, options, **rest: compile_(f, **rest))
-    monkeypatch.setattr(classes, "_subclasses", {})
 
 
 def test_all_layers_and_all_shapes_share_one_graph(device):

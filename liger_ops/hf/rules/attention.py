@@ -89,8 +89,9 @@ def _find_loop(method: Method) -> _Loop | None:
                 case ast.Call(ast.Name(layer), args, keywords) if layer in targets and lists:
                     named = [k.value for k in keywords if k.arg == "hidden_states"]
                     first = next(iter([*args[:1], *named]), None)
-                    is_name = isinstance(first, ast.Name)
-                    found.append(_Loop(statement, call, first, lists[0]) if is_name else None)
+                    if not isinstance(first, ast.Name):
+                        return None
+                    found.append(_Loop(statement, call, first, lists[0]))
     return found[0] if len(found) == 1 else None
 
 

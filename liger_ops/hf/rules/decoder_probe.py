@@ -90,7 +90,7 @@ class _Twin:
     def run(self, batch: Batch | None = None, rows: int = 3) -> list[Tensor]:
         """The outputs at real tokens, and the gradient of the embeddings."""
         real, self.mode = self.real[:rows], Running()
-        options = {"attention_mask": real.long()} if rows > 1 else {}
+        options: dict[str, Any] = {"attention_mask": real.long()} if rows > 1 else {}
         options |= {} if batch is None else {attention.BATCH: batch}
         flags = ("use_cache", "return_dict", "output_hidden_states", "output_router_logits")
         with self.mode:
@@ -120,15 +120,17 @@ class _Twin:
 
 def _common_form(calls: list[AttentionCall], config: Any) -> AttentionForm | str:
     dtype = torch.float32 if config._attn_implementation == "eager" else None
-    forms = [mask_probes.attention_form(call, dtype) for call in calls]
-    for form in forms:
+    forms = []
+    for call in calls:
+        form = mask_probes.attention_form(call, dtype)
         if isinstance(form, str):
             return form
-    # Layers may differ in whether they have sinks: those without pass None.
-    if len({form.function for form in forms}) > 1:  # type: ignore[union-attr]
+        forms.append(form)
+    if len({form.function for form in forms}) > 1:
         return "its layers differ in their attention function"
-    blind_is_zero = all(form.blind_is_zero for form in forms)  # type: ignore[union-attr]
-    return max(forms, key=lambda form: form[1])._replace(blind_is_zero=blind_is_zero)  # type: ignore[union-attr]
+    blind_is_zero = all(form.blind_is_zero for form in forms)
+    # Layers may differ in whether they have sinks: those without pass None.
+    return max(forms, key=lambda form: form.has_sinks)._replace(blind_is_zero=blind_is_zero)
 
 
 def _judge(

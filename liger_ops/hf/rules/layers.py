@@ -15,7 +15,7 @@ from ..plan import Plan
 from .batch import is_cache
 
 # Otherwise Inductor would compile again on each side of its thresholds for this fusion.
-_OPTIONS = {"triton.mix_order_reduction_non_strict_mode": True}
+_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction_non_strict_mode": True}
 # Training and evaluation, kinds of mask and kinds of layer multiply. Each graph is small.
 _MOST_GRAPHS = 32
 

@@ -86,10 +86,10 @@ class AttentionCall(NamedTuple):
 def _reference(scale: Any, sinks: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """One causal document, in the layouts of transformers."""
     length, value_size = q.shape[2], v.shape[-1]
-    heads = (q, k, torch.nn.functional.pad(v, (0, q.shape[-1] - value_size)))
+    v = torch.nn.functional.pad(v, (0, q.shape[-1] - value_size))
+    q, k, v = (part[0].transpose(0, 1) for part in (q, k, v))
     offsets = torch.tensor([0, length], dtype=torch.int32)
-    options = (offsets, length, True, None, scale, sinks, None)
-    call = Attention(*(part[0].transpose(0, 1) for part in heads), *options)  # type: ignore[call-arg]
+    call = Attention(q, k, v, offsets, length, True, None, scale, sinks, None)
     return blockwise_attention.forward(call)[0][None, ..., :value_size]
 
 

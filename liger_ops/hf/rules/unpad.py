@@ -38,8 +38,8 @@ def _body_call(method: Method) -> tuple[str, ast.Call] | None:
     ]
     for statement in method.tree.body if len(calls) == 1 else ():
         match statement:
-            case ast.Assign([ast.Name(name)], call) | ast.AnnAssign(ast.Name(name), _, call):
-                if call is calls[0] and len(mentions(method.tree, name, ast.Store)) == 1:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
+                if value in calls and len(mentions(method.tree, name, ast.Store)) == 1:
                     return name, calls[0]
     return None
 
@@ -93,9 +93,8 @@ def _ignores_padding(method: Method, call: ast.Call) -> bool:
                 given = logits if text.endswith(".router_logits") else method.resolve(node)
                 return mask if text == "attention_mask" else given
 
-            return function(
-                *map(value, call.args), **{k.arg: value(k.value) for k in call.keywords}
-            )
+            named = {str(keyword.arg): value(keyword.value) for keyword in call.keywords}
+            return function(*map(value, call.args), **named)
 
         layers = [probe.sample(mask.numel(), max(sizes)) for _ in range(2)]
         return probe.agree(lambda *x: loss(False, *x), lambda *x: loss(True, *x), *layers)
