@@ -188,7 +188,8 @@ def check_fsdp(patch_first, head, backend=None):
         liger_ops.patch(model)
     shard(model, head)
     if not patch_first:
-        assert not liger_ops.patch(model).left
+        report = liger_ops.patch(model)
+        assert not report.left, report
     traffic = None if backend else Traffic()
     run = loss_of(compiled(model, backend), True)
     assert_trains_alike(model, run, twin, loss_of(twin, False), mesh_of(), traffic)

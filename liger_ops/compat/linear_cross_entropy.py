@@ -71,7 +71,7 @@ class LigerFusedLinearCrossEntropyFunction:
         if not any(request) and not use_token_scaling:
             return ops.fused_linear_cross_entropy(*given), None, None, None
         compute: Any = _scaled_by_probability if use_token_scaling else loss_lse_and_predictions
-        arguments = fused_linear_cross_entropy.checked(given)
+        *arguments, _skip_ignored = fused_linear_cross_entropy.checked(given)
         loss, lse, predicted = compute(*arguments, predict=request.predictions)
         return loss, *reports(
             request, lse, predicted, target, ignore_index, reduction, lse_square_scale

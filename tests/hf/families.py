@@ -168,6 +168,11 @@ def randomise_vectors(model):
     return model
 
 
+def ops_on_uneven_batches(name):
+    stock_attention = "attention" in FAMILY[name].left or name == "bert"
+    return FAMILY[name].ops | (set() if stock_attention else WINDOWS)
+
+
 def build(name, device="cpu", loss_type=None, **settings):
     """A stock model in training mode. Equal arguments give equal weights."""
     family = FAMILY[name]

@@ -7,7 +7,7 @@ import torch
 
 import liger_ops
 
-from .families import FAMILY, batch, build
+from .families import FAMILY, batch, build, ops_on_uneven_batches
 from .steps import HEAD, Compiled, compare, cpu_only, kinds
 
 pytestmark = cpu_only
@@ -43,7 +43,7 @@ def lora(targets="all-linear", **options):
 def test_lora(name, order):
     stock, patched = changed(name, order, lora())
     actual = compare(patched, stock, batch("padded"))
-    assert actual.ops == FAMILY[name].ops
+    assert actual.ops == ops_on_uneven_batches(name)
     assert all("lora" in name for name in actual.values.keys() - {"loss"})
 
 
@@ -138,7 +138,7 @@ def test_accelerate_mixed_precision_wrapper(order):
     torch.testing.assert_close(actual.loss, expected.loss, rtol=2**-8, atol=0)
     assert (actual.logits is None) == (order == "patch first")
     if order == "patch last":
-        assert kinds(liger_ops.patch(patched).left) == {"loss_head"}
+        assert kinds(liger_ops.patch(patched).left) == {"loss_head", "unpad"}
 
 
 def _accelerate_hook(module):

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import liger_ops
 
-from .families import VOCAB, WIDTH, batch, build, pair
+from .families import FAMILY, VOCAB, WIDTH, batch, build, pair
 from .steps import HEAD, compare, cpu_only, kinds, step
 
 pytestmark = cpu_only
@@ -115,7 +115,7 @@ def test_a_custom_loss_function_keeps_its_meaning(name, when):
         liger_ops.patch(patched)
     stock.loss_function = patched.loss_function = _smoothed
     if when == "before":
-        assert kinds(liger_ops.patch(patched).left) == {"loss_head"}
+        assert kinds(liger_ops.patch(patched).left) == {"loss_head", "unpad"} | FAMILY[name].left
     actual = compare(patched, stock, batch())
     assert "rms_norm" in actual.ops and actual.output.logits is not None
 

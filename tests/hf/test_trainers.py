@@ -9,7 +9,7 @@ import transformers
 
 import liger_ops
 
-from .families import FAMILY, VOCAB, batch, build, pair
+from .families import FAMILY, VOCAB, batch, build, ops_on_uneven_batches, pair
 from .steps import HEAD, cpu_only, seen_ops
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -96,7 +96,7 @@ def test_pretrained_loss_curve_with_gradient_accumulation(pretrained, tmp_path):
     (actual, ops), (expected, _) = curve(patch=True), curve(patch=False)
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=0)
     assert actual[-1, 0] < 0.7 * actual[0, 0]
-    assert ops == FAMILY["llama"].ops
+    assert ops == ops_on_uneven_batches("llama")
 
 
 def tiny_rows():
@@ -160,9 +160,9 @@ def test_sft_trainer(variant, order, tmp_path):
             peft_config=peft.LoraConfig(task_type="CAUSAL_LM") if variant == "lora" else None,
         )
         if patch == "patch last":
-            assert {entry.kind for entry in liger_ops.patch(model).left} == {"loss_head"}
+            assert {entry.kind for entry in liger_ops.patch(model).left} == {"loss_head", "unpad"}
         return train(trainer)
 
     (actual, ops), (expected, _) = curve(order), curve(None)
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)
-    assert ops == FAMILY["llama"].ops - {HEAD}
+    assert ops == ops_on_uneven_batches("llama") - {HEAD}

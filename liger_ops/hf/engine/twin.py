@@ -154,7 +154,8 @@ class Running(TorchFunctionMode):
         if func is torch.addmm and not kwargs:
             return args[0] + _product(*args[1:])
         if func is F.embedding:
-            self.embeddings.append(args[1][args[0]].detach().requires_grad_())
+            indices, table = args[:2]  # The table may have fewer rows than the probe has tokens.
+            self.embeddings.append(table[indices % len(table)].detach().requires_grad_())
             return self.embeddings[-1].clone()
         result = func(*args, **kwargs)
         if func is torch.arange:
