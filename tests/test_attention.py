@@ -130,7 +130,6 @@ PADS = [0, 211, 1, 0, 0, 30]
 # The route that each case takes on a card with FlashAttention, then its lengths and options.
 FUSED = {
     "ragged": ("_Flash", RAGGED, {}),
-    "single tokens": ("_Flash", [1, 0, 1, 1], {}),
     "both directions": ("_Flash", RAGGED, {"causal": False}),
     "window": ("_Flash", RAGGED, {"window": 100}),
     "window both ways": ("_Flash", RAGGED, {"window": 100, "causal": False}),
@@ -161,6 +160,15 @@ def test_fused_routes(case, dtype, kernels, device, monkeypatch):
     check(ATTENTION, sample(device, lengths, dtype, **options))
     # Whether SDPA prefers cuDNN for equal documents depends on the card.
     assert {type(found).__name__ for found in taken} <= ({route} if route else {"_Cudnn", "_Flash"})
+
+
+def test_documents_of_one_token_return_their_values(kernels, device):
+    """The gradients of q and k are exactly 0, which fused kernels miss by the rounding of fp32."""
+    arguments = sample(device, [1, 0, 1, 1], torch.float16, heads=(2, 2))
+    upstream = torch.randn_like(arguments["v"])
+    found, zeros = run(ATTENTION.function, arguments, [upstream]), torch.zeros_like(upstream)
+    expected = {"gradient of q": zeros, "gradient of k": zeros, "gradient of v": upstream}
+    torch.testing.assert_close(found, {"result 0": arguments["v"], **expected}, rtol=0, atol=2e-6)
 
 
 @pytest.mark.gpu

@@ -46,7 +46,7 @@ def install(library: torch.library.Library, op: Any) -> None:
 
 
 def _autograd_kernel(op: Any, device_type: str, backend: Any, generated: Any) -> Any:
-    bodies = op.definition._backend_fns
+    bodies = op.bodies
     plain: dict[int, bool] = {}
 
     def kernel(keys: Any, *args: Any) -> Any:

@@ -102,9 +102,11 @@ class Op(Signature):
         self.reference = reference
         self.check_values = check_values
         self.portable_kernel = kernel or self._copy_reference
+        # What runs on each type of device; under None, on all others.
+        self.bodies: dict[str | None, Callable[..., Any]] = {None: self._body(self.portable_kernel)}
         self.definition = torch.library.custom_op(
             f"{NAMESPACE}::{self.name}",
-            self._body(self.portable_kernel),
+            self.bodies[None],
             mutates_args=(),
             schema=schema.removeprefix(self.name),
         )
@@ -137,7 +139,8 @@ class Op(Signature):
 
     def register_kernel(self, device_type: str, kernel: Callable[..., None]) -> None:
         """Has `kernel(results, *arguments)` fill the results for tensors of one device type."""
-        self.definition.register_kernel(device_type, self._body(kernel))
+        self.bodies[device_type] = self._body(kernel)
+        self.definition.register_kernel(device_type, self.bodies[device_type])
 
     def _fake(self, *args: Any) -> Any:
         compile_cache.apply_tags()

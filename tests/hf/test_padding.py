@@ -57,6 +57,11 @@ def test_any_padding_and_any_labels_give_the_stock_step(name, settings, options)
         compare(patched, stock, padded_batch(padding, labels))
 
 
+def stacked(steps, names):
+    values = {name: torch.stack([one.values[name] for one in steps]) for name in names}
+    return steps[0]._replace(values=values)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["llama", "gemma3", "gpt_oss"])
 @pytest.mark.parametrize("options", [{}, {"unpad": False}], ids=str)
@@ -64,10 +69,14 @@ def test_any_padding_in_bf16(name, options, device):
     settings = {"num_experts_per_tok": 4}
     exact, stock, patched = (build(name, device, **settings) for _ in range(3))
     liger_ops.patch(patched.bfloat16(), **options)
-    for padding, labels in itertools.product(PADDINGS.keys() - {"one token"}, LABELS):
-        inputs = padded_batch(padding, labels, device)
-        steps = (step(model, inputs) for model in (patched, stock.bfloat16(), exact))
-        assert_as_accurate(*steps)
+    models, runs = (patched, stock.bfloat16(), exact), []
+    for padding, labels in itertools.product(sorted(PADDINGS.keys() - {"one token"}), LABELS):
+        runs.append([step(model, padded_batch(padding, labels, device)) for model in models])
+    # The error of four sinks or router biases can be small by chance, so those are judged together.
+    few = {name for name, p in exact.named_parameters() if p.numel() <= 4}
+    for steps in runs:
+        assert_as_accurate(*(stacked([one], one.values.keys() - few) for one in steps))
+    assert_as_accurate(*(stacked(steps, few) for steps in zip(*runs, strict=True)))
 
 
 @cpu_only
