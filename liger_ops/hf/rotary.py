@@ -34,6 +34,9 @@ class RotaryForm(NamedTuple):
     casts_back: bool = False
     # Whether a function for [B, S, H, D] takes [S, H, D] too, as broadcasting lets most do.
     any_rank: bool = False
+    # Whether Inductor gets the stock code. Layers that are compiled one by one wait for the host,
+    # where its kernels cost less than a call of ours.
+    eager_only: bool = False
 
 
 def _heads_dim(form: RotaryForm, q: Tensor) -> int:
@@ -99,6 +102,8 @@ def _recognise(function: Any, tables: int, keywords: tuple[Any, ...]) -> RotaryF
 def _fits(form: RotaryForm, function: Any, q: Any, k: Any, tables: tuple[Any, ...]) -> bool:
     """Whether this call is one that the probe speaks for."""
     table = tables[0]
+    if form.eager_only and guards.compiling():
+        return False
     if function is not form.function or not guards.ordinary(q, k) or type(table) is not Tensor:
         return False
     heads_dim = _heads_dim(form, q)
@@ -212,6 +217,7 @@ def _rewrite(plan: Plan, method: Method, call: ast.Call) -> bool:
     form = _recognise(function, len(call.args) - 2, tuple(keywords))
     if form is None:
         return False
+    form = form._replace(eager_only=plan.options["compile"])
     if plan.options["norms"] and _fuse_norms(method, call, form):
         plan.replaced("rotary", "qk_norm_rope")
     else:

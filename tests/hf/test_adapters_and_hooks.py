@@ -60,7 +60,7 @@ def test_lora_on_the_head_or_the_embedding_gets_its_gradient(target, order):
 
 def test_an_adapter_on_the_head_is_reported():
     report = liger_ops.patch(lora(["lm_head"])(build("llama")))
-    assert kinds(report.left) == {"loss_head"}
+    assert kinds(report.left) == {"loss_head", "unpad"}
 
 
 @either_order

@@ -211,6 +211,20 @@ def test_inductor_takes_a_token_count_that_depends_on_data(name, device):
     assert (compiled.graphs, counters["graph_break"].total()) == (1, 0)
 
 
+@pytest.mark.gpu
+def test_inductor_takes_such_a_count_in_its_own_norms(device):
+    """Only on rows this wide and this many does it fuse the two reductions of their backward."""
+    stock, patched = (build("llama", device, **ONE, hidden_size=2048) for _ in range(2))
+    liger_ops.patch(patched, norms=False)
+    inputs = batch("padded", device, 2500)
+    actual = Compiled(patched, "inductor")(**inputs).loss
+    actual.backward()
+    expected = step(stock, inputs).values
+    torch.testing.assert_close(actual, expected["loss"], rtol=1e-4, atol=0)
+    name = "model.layers.0.input_layernorm.weight"
+    assert (patched.get_parameter(name).grad - expected[name]).norm() < 0.01 * expected[name].norm()
+
+
 @cpu_only
 @pytest.mark.parametrize("name", ["mistral", "gemma2", "gpt_oss"])
 def test_one_graph_takes_any_padding_and_any_labels(name):
