@@ -5,8 +5,8 @@ the edits call reaches it through its closure, so the model's module is not touc
 """
 
 import ast
-import copy
 import inspect
+import pickle
 import textwrap
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cache
@@ -91,7 +91,8 @@ class Method:
     def __init__(self, function: Any, module: nn.Module) -> None:
         self._chain = _decorated_chain(function)
         self.function, self.module = self._chain[-1], module
-        self.tree = copy.deepcopy(_parse(self.function))
+        # Copying by pickle is many times faster than copy.deepcopy.
+        self.tree: ast.FunctionDef = pickle.loads(pickle.dumps(_parse(self.function)))
         self.self_name = self.tree.args.args[0].arg
         self.parameters = {arg.arg for arg in (*self.tree.args.args, *self.tree.args.kwonlyargs)}
         self.kwargs_name = self.tree.args.kwarg and self.tree.args.kwarg.arg

@@ -214,15 +214,11 @@ def test_inductor_takes_a_token_count_that_depends_on_data(name, device):
 @pytest.mark.gpu
 def test_inductor_takes_such_a_count_in_its_own_norms(device):
     """Only on rows this wide and this many does it fuse the two reductions of their backward."""
-    stock, patched = (build("llama", device, **ONE, hidden_size=2048) for _ in range(2))
+    wide = {**ONE, "hidden_size": 2048, "initializer_range": 0.02}
+    stock, patched = build("llama", device, **wide), build("llama", device, **wide)
     liger_ops.patch(patched, norms=False)
-    inputs = batch("padded", device, 2500)
-    actual = Compiled(patched, "inductor")(**inputs).loss
-    actual.backward()
-    expected = step(stock, inputs).values
-    torch.testing.assert_close(actual, expected["loss"], rtol=1e-4, atol=0)
-    name = "model.layers.0.input_layernorm.weight"
-    assert (patched.get_parameter(name).grad - expected[name]).norm() < 0.01 * expected[name].norm()
+    ops = compare(Compiled(patched, "inductor"), stock, batch("padded", device, 2500)).ops
+    assert ATTENTION in ops and "rms_norm" not in ops
 
 
 @cpu_only

@@ -108,6 +108,8 @@ def find_decoder(plan: Plan) -> Decoder | None:
     method = plan.method("forward")
     if method is None or method.tree.args.kwarg is None or not hasattr(plan.module, "config"):
         return None
+    if set(_MASKS).isdisjoint(method.function.__code__.co_names):
+        return None
     calls = {call: _mask_names(method, call.func) for call in method.nodes(ast.Call)}
     calls = {call: names for call, names in calls.items() if names and not call.args}
     names = tuple(sorted({name for found in calls.values() for name in found}))
