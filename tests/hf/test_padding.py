@@ -228,6 +228,36 @@ def test_a_balancing_loss_that_reads_the_padding_keeps_it(monkeypatch):
         assert tokens_in(patched, stock, right_padded()) == EVERY_TOKEN
 
 
+def last_states(states, count):
+    return states[:, -count:]
+
+
+class SlicesInAHelper(transformers.LlamaForCausalLM):
+    """As later releases of transformers do."""
+
+    def forward(self, input_ids, attention_mask, labels, logits_to_keep=0, **kwargs):
+        outputs = self.model(input_ids=input_ids, attention_mask=attention_mask, **kwargs)
+        states = outputs.last_hidden_state
+        states = last_states(states, logits_to_keep)
+        logits = self.lm_head(states)
+        loss = None
+        if labels is not None:
+            loss = self.loss_function(logits=logits, labels=labels, vocab_size=self.vocab_size)
+        return transformers.modeling_outputs.CausalLMOutput(loss=loss, logits=logits)
+
+
+@cpu_only
+def test_a_helper_before_the_head_is_probed(monkeypatch):
+    stock, early, late = (build("llama") for _ in range(3))
+    stock.__class__ = early.__class__ = late.__class__ = SlicesInAHelper
+    liger_ops.patch(early)
+    assert tokens_in(early, stock, right_padded()) == 28
+    monkeypatch.setitem(globals(), "last_states", lambda states, count: states.flip(1))
+    assert kinds(liger_ops.patch(late).left) == {"unpad"}
+    for patched in (early, late):
+        assert tokens_in(patched, stock, right_padded()) == EVERY_TOKEN
+
+
 class Mixing(nn.Module):
     def __init__(self, mlp, mix):
         super().__init__()

@@ -5,6 +5,7 @@ Padding can go unnoticed only if that result reaches the head token by token, an
 
 import ast
 import copy
+import itertools
 from typing import Any
 
 import torch
@@ -60,8 +61,32 @@ def _only_value(method: Method, name: str) -> ast.expr | None:
     return values[0] if len(values) == len(mentions(method.tree, name, ast.Store)) == 1 else None
 
 
-def _origin(method: Method, node: ast.expr | None, outputs: str) -> ast.Name | None:
-    """The use of `outputs` whose last hidden state the expression is, token for token."""
+def _value_read_only_by(method: Method, use: ast.Name) -> ast.expr | None:
+    """What was last assigned to the variable, if nothing else reads that."""
+    body: list[Any] = method.tree.body
+    stores = [at for at, statement in enumerate(body) if assigned_name(statement) == use.id]
+    if len(stores) != len(mentions(method.tree, use.id, ast.Store)):
+        return None
+    for start, end in itertools.pairwise([*stores, len(body)]):
+        reads = [read for s in body[start + 1 : end + 1] for read in mentions(s, use.id, ast.Load)]
+        if reads == [use]:
+            return body[start].value
+    return None
+
+
+def _keeps_every_token(slicer: Any) -> bool:
+    """Whether `slicer(states, logits_to_keep)` returns the states as they are when that is 0."""
+    with probe.probing():
+        return probe.agree(lambda x: x, lambda x: slicer(x, 0), probe.sample(2, 5, 4))
+
+
+def _origin(
+    method: Method, node: ast.expr | None, outputs: str, slicers: list[ast.expr]
+) -> ast.Name | None:
+    """The use of `outputs` whose last hidden state the expression is, token for token.
+
+    The functions that it passes through on the way are added to `slicers`.
+    """
     match node:
         case ast.Attribute(ast.Name(name) as use, "last_hidden_state") if name == outputs:
             return use
@@ -70,10 +95,20 @@ def _origin(method: Method, node: ast.expr | None, outputs: str) -> ast.Name | N
         case ast.Subscript(states, ast.Tuple([every, ast.Name(kept), every_too])):
             slices = [_only_value(method, kept), every, every_too]
             if [part and ast.unparse(part) for part in slices] == [_LAST_LOGITS, ":", ":"]:
-                return _origin(method, states, outputs)
-        case ast.Name(name) if len(mentions(method.tree, name, ast.Load)) == 1:
-            return _origin(method, _only_value(method, name), outputs)
+                return _origin(method, states, outputs, slicers)
+        case ast.Call(ast.Name() as slicer, [states, ast.Name("logits_to_keep")], []):
+            if _keeps_every_token(method.resolve(slicer)):
+                slicers.append(slicer)
+                return _origin(method, states, outputs, slicers)
+        case ast.Name():
+            return _origin(method, _value_read_only_by(method, node), outputs, slicers)
     return None
+
+
+def _is_still_probed(method: Method, function: ast.expr) -> ast.expr:
+    """A test, for each call, that the name has not been rebound."""
+    probed = method.constant(method.resolve(function))
+    return ast.Compare(copy.deepcopy(function), [ast.Is()], [probed])
 
 
 def _ignores_padding(method: Method, call: ast.Call) -> bool:
@@ -123,7 +158,8 @@ def _hand_over(method: Method, call: ast.Call) -> None:
 
 def _ask(plan: Plan, method: Method, route: head.Route) -> bool:
     found = _body_call(method)
-    origin = found and _origin(method, route.projection.args[0], found[0])
+    slicers: list[ast.expr] = []
+    origin = found and _origin(method, route.projection.args[0], found[0], slicers)
     if found is None or origin is None:
         return False
     outputs, body_call = found
@@ -152,17 +188,20 @@ def _ask(plan: Plan, method: Method, route: head.Route) -> bool:
     ]
     masked: ast.expr = ast.Constant(not routed)
     if len(routed) == len(balancing) == 1 and _ignores_padding(method, balancing[0]):
-        probed = method.constant(method.resolve(balancing[0].func))
-        masked = ast.Compare(copy.deepcopy(balancing[0].func), [ast.Is()], [probed])
+        masked = _is_still_probed(method, balancing[0].func)
 
     fuses = plan.options["loss_head"] and not plan.options["keep_logits"]
-    to_keep = "logits_to_keep" if "logits_to_keep" in method.parameters else "0"
+    to_keep: ast.expr = ast.Constant(0)
+    if "logits_to_keep" in method.parameters:
+        to_keep = ast.Name("logits_to_keep", ast.Load())
+    for slicer in slicers:
+        to_keep = ast.IfExp(_is_still_probed(method, slicer), to_keep, ast.Constant(None))
     operands = (
         ast.Name(method.self_name, ast.Load()),
         copy.deepcopy(route.projection.func),
         ast.Constant(fuses),
         copy.deepcopy(route.condition),
-        ast.parse(to_keep, mode="eval").body,
+        to_keep,
         masked,
     )
     request = method.call(make_request, *operands, *early_loss.args, keywords=early_loss.keywords)
