@@ -1,5 +1,6 @@
 """Private torch APIs that tell about, or take part in, the trace under way."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +19,11 @@ def data_dependent_size(fake: Any, at_least: int) -> int:
         if config.triton.mix_order_reduction_split_size is None:
             config.triton.mix_order_reduction_split_size = 32
     return allocate_size(fake.fake_mode.shape_env, at_least)
+
+
+def config_setter(config: Any, **values: Any) -> Callable[[], Callable[[], None]]:
+    """Returns a function that sets the values and returns their undoing, faster than `patch`."""
+    return config._make_closure_patcher(**values)
 
 
 def constant_while_tracing(function: Any) -> Any:

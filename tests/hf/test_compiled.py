@@ -199,7 +199,7 @@ def test_patching_through_the_compiled_wrapper():
     assert HEAD in compare(compiled, stock, batch()).ops
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gpt2"])
+@pytest.mark.parametrize("name", ["qwen3", pytest.param("gpt2", marks=pytest.mark.gpu)])
 def test_inductor_takes_a_token_count_that_depends_on_data(name, device):
     """Without `fullgraph`, under which Dynamo would allow such a count anyway."""
     stock, patched = pair(name, device, **ONE, **FAMILY[name].to_compile)

@@ -78,6 +78,15 @@ def test_a_copy_is_compiled_and_unpatch_undoes_it(duplicate, without_inductor):
 
 
 @cpu_only
+def test_a_hook_in_one_layer_is_obeyed_whenever_it_comes(without_inductor):
+    models = compiled_pair("llama")
+    step(models[1], batch("packed"))
+    for model in models:
+        model.model.layers[1].mlp.register_forward_hook(lambda module, args, y: y * 0.5)
+    assert_same(*(step(model, batch("packed")) for model in models[::-1]))
+
+
+@cpu_only
 def test_a_cache_runs_uncompiled(without_inductor):
     stock, patched = compiled_pair("llama")
     with pytest.warns(UserWarning, match="use_cache=False"):

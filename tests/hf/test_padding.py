@@ -228,6 +228,27 @@ def test_a_balancing_loss_that_reads_the_padding_keeps_it(monkeypatch):
         assert tokens_in(patched, stock, right_padded()) == EVERY_TOKEN
 
 
+@cpu_only
+@pytest.mark.parametrize("positions", [torch.arange(12)[None] / 2, torch.tensor([[3]])], ids=str)
+def test_unusual_positions_keep_the_padding(positions):
+    stock, patched = pair("llama")
+    assert tokens_in(patched, stock, {**batch("padded"), "position_ids": positions}) == 24
+
+
+@cpu_only
+def test_always_leaves_the_padding_that_another_kind_of_loss_reads():
+    stock = transformers.LlamaForQuestionAnswering(transformers.LlamaConfig(**DECODER))
+    patched, inputs, answers = copy.deepcopy(stock), batch("padded"), torch.tensor([4, 5])
+    assert kinds(liger_ops.patch(patched, unpad="always").left) == {"unpad"}
+    del inputs["labels"]
+    compare(patched, stock, {**inputs, "start_positions": answers, "end_positions": answers})
+
+
+@cpu_only
+def test_a_router_with_jitter_does_not_mislead_the_probe():
+    assert not liger_ops.patch(build("mixtral", router_jitter_noise=0.01)).left
+
+
 def last_states(states, count):
     return states[:, -count:]
 

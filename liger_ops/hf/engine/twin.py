@@ -133,7 +133,7 @@ def _product(x: Tensor, weight: Tensor) -> Tensor:
 
 
 class Running(TorchFunctionMode):
-    """The mode that a twin runs in: large products are cheap, and nothing drops out."""
+    """The mode that a twin runs in: large products are cheap, with no dropout or jitter."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -144,6 +144,8 @@ class Running(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is F.dropout:
             return args[0]
+        if func is Tensor.uniform_:  # The jitter of a router.
+            return args[0].fill_(sum(args[1:] or (0, 1)) / 2)
         if func is F.scaled_dot_product_attention:
             kwargs = {**kwargs, "dropout_p": 0.0}
         if func is F.linear and len(args) > 1:

@@ -29,6 +29,12 @@ def _asks_for(decoder: Any, named: dict[str, Any], flag: str) -> bool:
 
 
 def _has_only_known_inputs(named: dict[str, Any]) -> bool:
+    positions, mask = named.get("position_ids"), named.get("attention_mask")
+    if isinstance(positions, Tensor):
+        broadcast = isinstance(mask, Tensor) and positions.shape[-1] != mask.shape[-1]
+        # Fractional positions would be taken for a table.
+        if broadcast or positions.is_floating_point():
+            return False
     for name, value in named.items():
         if name.startswith("output_"):
             if value and name not in _RESTORED_OUTPUTS:

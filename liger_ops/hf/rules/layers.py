@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from torch_library_defs.torch_internals import config_setter
+
 from .. import guards
 from ..engine.twin import unwrapped
 from ..plan import Plan
@@ -43,16 +45,24 @@ def _compile(stock: Callable[..., Any]) -> Callable[..., Any]:
     own = FunctionType(layer.__code__.replace(), globals(), None, None, layer.__closure__)
     compiled = torch.compile(own, dynamic=True, options=_OPTIONS)
 
+    # A count that happens to equal the hidden size must not be tied to it.
+    set_shapes = config_setter(shapes, use_duck_shape=False)
+    set_dynamo = config_setter(
+        dynamo,
+        # Otherwise tracing starts over for each float that it first takes for a variable.
+        specialize_float=True,
+        # A layer with a hook must not get the graph of a like layer without one.
+        skip_nnmodule_hook_guards=False,
+        recompile_limit=max(dynamo.recompile_limit, _MOST_GRAPHS),
+    )
+
     def call(*args: Any, **kwargs: Any) -> Any:
-        before = shapes.use_duck_shape, dynamo.specialize_float, dynamo.recompile_limit
-        # A count that happens to equal the hidden size must not be tied to it, and tracing
-        # starts over for each float that it first takes for a variable.
-        shapes.use_duck_shape, dynamo.specialize_float = False, True
-        dynamo.recompile_limit = max(before[2], _MOST_GRAPHS)
+        restore_shapes, restore_dynamo = set_shapes(), set_dynamo()
         try:
             return compiled(*args, **kwargs)
         finally:
-            shapes.use_duck_shape, dynamo.specialize_float, dynamo.recompile_limit = before
+            restore_shapes()
+            restore_dynamo()
 
     return call
 

@@ -233,10 +233,16 @@ def _clear_logits(method: Method, route: head.Route) -> None:
         method.replace(name, method.call(cleared, name, ast.Name("_liger_request", ast.Load())))
 
 
+def _takes_targets(plan: Plan) -> bool:
+    method = plan.method("forward")
+    return method is not None and not method.parameters.isdisjoint(("labels", "start_positions"))
+
+
 def why_not_asked(decoder: Plan, above: list[Plan]) -> str | None:
     """Why a decoder will keep its padding, given the plans of the modules that hold it."""
     heads = [plan for plan in above if head.has_language_head(plan)]
-    if heads and not heads[-1].makes_request:
+    other_loss = any(_takes_targets(plan) for plan in above if plan is not decoder)
+    if not heads[-1].makes_request if heads else other_loss:
         # Labels on padded positions would go unseen, whatever the option.
         decoder.options = {**decoder.options, "unpad": bool(decoder.options["unpad"])}
         return "the model reads its result for more than a loss head that is recognised"
