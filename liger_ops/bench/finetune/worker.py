@@ -4,6 +4,7 @@ import gc
 import os
 import tempfile
 import time
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -90,6 +91,10 @@ def _measure(task: Task, settings: Settings, turn: Turn) -> tuple[Finetuning, Re
     if setup.before:
         setup.before(task.model)
     if setup.compiled:
+        from torch._functorch import config
+
+        # Otherwise a step's activations would be held for as long as its backward compiles.
+        config.force_non_lazy_backward_lowering = True
         # No other worker's graphs or kernels may shorten the first pass.
         caches = tempfile.TemporaryDirectory()
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=caches.name, TRITON_CACHE_DIR=caches.name)
@@ -102,7 +107,9 @@ def _measure(task: Task, settings: Settings, turn: Turn) -> tuple[Finetuning, Re
         turn.wait()
     else:
         if rehearses(setup):
-            training = Finetuning(task, settings)
+            # Two layers launch every kernel, and leave the memory to those that are compiling.
+            short = replace(task.workload, model=task.model.shrunk(2))
+            training = Finetuning(Task(short, setup), settings)
             training.seconds_beside_others(training.batches[:1])
             del training
             gc.collect()
