@@ -96,6 +96,17 @@ def assert_within_bound(actual, eager, truth, what="value", precision=None, term
         )
 
 
+def capture(function, arguments, upstream):
+    """A CUDA graph of forward and backward, and the values that it fills, as `run` gives them."""
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        run(function, arguments, upstream)
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph, stream=side):
+        return graph, run(function, arguments, upstream)
+
+
 def assert_identical(actual, expected):
     assert actual.keys() == expected.keys()
     for name in expected:

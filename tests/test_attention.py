@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from checks import assert_identical, check, run
+from checks import assert_identical, capture, check, run
 from fresh_process import python
 from inputs import Maker
 from op_table import OP
@@ -188,14 +188,8 @@ def test_backward_repeats_in_deterministic_mode(lengths, kernels, device):
 @pytest.mark.parametrize("lengths", [[150, 300, 50], [3000, 3000]], ids=str)
 def test_fused_routes_are_captured_in_a_cuda_graph(lengths, kernels, device):
     arguments = sample(device, lengths, torch.bfloat16, width=64, sunk=True)
-    upstream, side = [torch.randn_like(arguments["q"])], torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        run(ATTENTION.function, arguments, upstream)
-    torch.cuda.current_stream().wait_stream(side)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=side):
-        captured = run(ATTENTION.function, arguments, upstream)
+    upstream = [torch.randn_like(arguments["q"])]
+    graph, captured = capture(ATTENTION.function, arguments, upstream)
     arguments["cu_seqlens"].copy_(sample(device, lengths[::-1])["cu_seqlens"])
     graph.replay()
     torch.testing.assert_close(

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from checks import as_tuple, assert_identical, check, floating, run, tensors, with_grad
+from checks import as_tuple, assert_identical, capture, check, floating, run, tensors, with_grad
 from inputs import Maker
 from op_table import OP, each_op
 
@@ -31,14 +31,7 @@ def test_no_host_synchronisation(op, device):
 def test_cuda_graph_replays_on_new_values(op, device):
     """Capture runs on a side stream, so a kernel launched on the wrong stream fails here too."""
     arguments, upstream = sample_with_upstream(op, device)
-    side = torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        run(op.function, arguments, upstream)
-    torch.cuda.current_stream().wait_stream(side)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=side):
-        captured = run(op.function, arguments, upstream)
+    graph, captured = capture(op.function, arguments, upstream)
 
     fresh, fresh_upstream = sample_with_upstream(op, device, seed=1)
     for name in {"target", "shift_labels"} & fresh.keys():

@@ -4,7 +4,7 @@ import pickle
 
 import pytest
 import torch
-from checks import check, run
+from checks import capture, check, run
 from inputs import Maker
 from op_table import OP
 
@@ -55,9 +55,7 @@ def test_one_graph_takes_any_number_of_scored_tokens(device):
 def test_a_cuda_graph_follows_labels_that_were_ignored_at_capture(kernels, device):
     arguments, upstream = sample(device, [2]), [torch.ones((), device=device)]
     run(HEAD.function, {**arguments, "skip_ignored": False}, upstream)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        captured = run(HEAD.function, arguments, upstream)
+    graph, captured = capture(HEAD.function, arguments, upstream)
     arguments["target"].view(-1)[5:] = 7
     graph.replay()
     torch.testing.assert_close(captured, check(HEAD, arguments, upstream))
