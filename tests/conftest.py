@@ -4,6 +4,7 @@ With a GPU the tests run on it. Without one, the real kernels run on CPU tensors
 interpreter. LIGER_TEST_EXAMPLES sets the number of examples that each property draws.
 """
 
+import gc
 import logging
 import os
 import shutil
@@ -25,6 +26,8 @@ os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 # cuBLAS may otherwise sum in 16 bits for some shapes and strides, and not for eager's.
 torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+# Dynamo keeps millions of objects, which the collector would otherwise go through again and again.
+gc.set_threshold(50_000)
 # pytest would capture this logger too, and print hundreds of empty lines with each failure.
 logging.getLogger("torch.__trace").disabled = True
 

@@ -224,7 +224,7 @@ def test_inductor_takes_such_a_count_in_its_own_norms(device):
 @cpu_only
 @pytest.mark.parametrize("name", ["mistral", "gemma2", "gpt_oss"])
 def test_one_graph_takes_any_padding_and_any_labels(name):
-    stock, patched = pair(name, **FAMILY[name].to_compile)
+    stock, patched = pair(name, **(ONE if name == "mistral" else FAMILY[name].to_compile))
     patched(**batch())  # transformers cannot add its hooks for router logits in a graph
     compiled = Compiled(patched, "eager")
     for padding, labels in itertools.product(PADDINGS, LABELS):

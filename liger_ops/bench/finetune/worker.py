@@ -1,5 +1,6 @@
 """One fine-tuning task in a process of its own. It speaks to the runner as a step's worker does."""
 
+import contextlib
 import gc
 import os
 import tempfile
@@ -86,8 +87,18 @@ class Finetuning:
         return total
 
 
+def _rehearse(task: Task, settings: Settings) -> None:
+    """Compiles the Triton kernels ahead of the turn, unless others hold all the memory."""
+    # Two layers launch every kernel.
+    short = task._replace(workload=replace(task.workload, model=task.model.shrunk(2)))
+    with contextlib.suppress(torch.OutOfMemoryError, torch.AcceleratorError):
+        training = Finetuning(short, settings)
+        training.seconds(training.batches[:1])
+
+
 def _measure(task: Task, settings: Settings, turn: Turn) -> tuple[Finetuning, Record]:
-    setup, found = task.variant, {}
+    setup = task.variant
+    found: Record = {}
     if setup.before:
         setup.before(task.model)
     if setup.compiled:
@@ -101,17 +112,11 @@ def _measure(task: Task, settings: Settings, turn: Turn) -> tuple[Finetuning, Re
         training = Finetuning(task, settings)
         vars(training)["caches"] = caches
         found["first_pass_s"] = training.seconds_beside_others(training.batches)
-        if not setup.whole:
-            training.seconds_beside_others([training.batch(i) for i in range(BATCHES, SHAPES)])
         found["shapes"] = BATCHES if setup.whole else SHAPES
         turn.wait()
     else:
         if rehearses(setup):
-            # Two layers launch every kernel, and leave the memory to those that are compiling.
-            short = replace(task.workload, model=task.model.shrunk(2))
-            training = Finetuning(Task(short, setup), settings)
-            training.seconds_beside_others(training.batches[:1])
-            del training
+            _rehearse(task, settings)
             gc.collect()
             torch.cuda.empty_cache()
         turn.wait()
@@ -121,12 +126,14 @@ def _measure(task: Task, settings: Settings, turn: Turn) -> tuple[Finetuning, Re
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(training.device)
     passes = [training.seconds(training.batches) for _ in range(settings.rounds)]
+    peak = torch.cuda.max_memory_allocated(training.device) if on_gpu else 0
+    training.seconds([training.batch(i) for i in range(BATCHES, found.get("shapes", 0))])
     return training, {
         **found,
         "tokens": sum(map(task.workload.real_tokens, range(BATCHES))) / BATCHES,
         "ms": min(passes) * 1e3 / BATCHES,
         "passes_ms": [seconds * 1e3 / BATCHES for seconds in passes],
-        "peak_bytes": torch.cuda.max_memory_allocated(training.device) if on_gpu else 0,
+        "peak_bytes": peak,
         "loss": training.step(training.batches[0]).item(),
         "gradient_norm": gradient_norm(training.parameters),
         **compile_counts(),
