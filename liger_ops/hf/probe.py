@@ -12,6 +12,8 @@ from torch_library_defs.op import as_tuple
 
 Settings = tuple[tuple[str, Any], ...]
 
+_TOLERANCE = 2e-5
+
 
 def settings(module: nn.Module, *but: str) -> Settings:
     """The plain attributes that a probe's verdict rests on, such as nn.GELU's `approximate`."""
@@ -67,17 +69,26 @@ def _values_and_gradients(function: Callable[..., Any], inputs: Sequence[Tensor]
     return [*results, *torch.autograd.grad(results, leaves, weights)]
 
 
-def close(a: Tensor, b: Tensor, tolerance: float) -> bool:
-    if a.shape != b.shape or a.dtype != b.dtype:
+def same_results(
+    first: Sequence[Tensor] | None, second: Sequence[Tensor] | None, tolerance: float = _TOLERANCE
+) -> bool:
+    """None stands for a run that failed, which matches nothing."""
+    if first is None or second is None or len(first) != len(second):
         return False
-    return bool((a - b).abs().max() <= tolerance * b.abs().max())
+    return all(
+        a.shape == b.shape
+        and a.dtype == b.dtype
+        and bool((a - b).abs().max() <= tolerance * b.abs().max())
+        for a, b in zip(first, second, strict=True)
+    )
 
 
 def agree(
-    stock: Callable[..., Any], ours: Callable[..., Any], *inputs: Tensor, tolerance: float = 2e-5
+    stock: Callable[..., Any],
+    ours: Callable[..., Any],
+    *inputs: Tensor,
+    tolerance: float = _TOLERANCE,
 ) -> bool:
     """Results and gradients, each within the tolerance relative to its largest element."""
     first, second = (attempt(_values_and_gradients, side, inputs) for side in (stock, ours))
-    if first is None or second is None or len(first) != len(second):
-        return False
-    return all(close(a, b, tolerance) for a, b in zip(first, second, strict=True))
+    return same_results(first, second, tolerance)

@@ -23,7 +23,6 @@ from .mask_probes import AttentionCall
 # The rows are full, padded on the right, and padded on both sides. Their length is unlike any
 # other size of a model.
 _REAL = [[1] * 11, [1] * 5 + [0] * 6, [0] * 2 + [1] * 8 + [0]]
-_TOLERANCE = 2e-5
 
 
 class Verdict(NamedTuple):
@@ -46,12 +45,6 @@ def _noting_attend(function: Any, module: Any, /, *operands: Any, **options: Any
     if isinstance(mask, Documents):
         vars(module)["_liger_call"] = AttentionCall(function, module, (q, k, v), options)
     return attend(function, module, *operands, **options)
-
-
-def _agree(first: list[Tensor] | None, second: list[Tensor] | None) -> bool:
-    if first is None or second is None or len(first) != len(second):
-        return False
-    return all(probe.close(a, b, _TOLERANCE) for a, b in zip(first, second, strict=True))
 
 
 class _Twin:
@@ -149,7 +142,8 @@ def _judge(
         return _refusal("its mask is not transformers' causal one")
     unmasked = twin.attempt(rows=1)
     first_row = [stock[0][: len(_REAL[0])]]
-    causal_path = None if _agree(unmasked and unmasked[:1], first_row) else "it needs its mask"
+    needs_mask = not probe.same_results(unmasked and unmasked[:1], first_row)
+    causal_path = "it needs its mask" if needs_mask else None
 
     twin.edit(attends)
     # With a form that no function has, the layers get `Documents` and run the stock attention.
@@ -158,7 +152,7 @@ def _judge(
     routed, calls = twin.attempt(padded), twin.attention_calls()
     if routed is not None and padded.rows is None:
         return _refusal("it asks transformers for a mask with options of its own")
-    if not (calls and _agree(routed, stock)):
+    if not (calls and probe.same_results(routed, stock)):
         reason = "its layers do more with the mask than pass it to an attention function"
         return Verdict(causal_path, reason, reason, masks)
     unpad, flat = None, Batch(permits._replace(unpad=True))
@@ -166,7 +160,7 @@ def _judge(
         unpad = "its forward has no plain loop over its layers"
     elif counts_positions:
         unpad = "its layers count positions for themselves"
-    elif not _agree(twin.attempt(flat), stock) or flat.kept is None:
+    elif not probe.same_results(twin.attempt(flat), stock) or flat.kept is None:
         unpad = "its layers mix tokens in another way than causal attention"
     form, has_dropout = _common_form(calls, config), any(c.options.get("dropout") for c in calls)
     if isinstance(form, str):
