@@ -1,6 +1,6 @@
 """Fused Triton kernels for training language models, registered as `torch.ops.liger`."""
 
-from torch_library_defs import compile_cache as _compile_cache
+from torch_library_defs.core import compile_cache as _compile_cache
 
 from . import backend, compat, nn
 from .backend import enable_triton, implementation, use_reference

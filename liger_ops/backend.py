@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from torch_library_defs.op import Op
+from torch_library_defs.core.op import Op
 
 from . import devices
 from .devices import DeviceProfile

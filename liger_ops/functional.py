@@ -10,7 +10,7 @@ from typing import Literal
 from torch import Tensor
 
 import torch_library_defs as defs
-from torch_library_defs.linear_cross_entropy import DEFAULT_MEMORY_BUDGET
+from torch_library_defs.losses.linear_cross_entropy import DEFAULT_MEMORY_BUDGET
 
 CastingMode = Literal["llama", "gemma", "none"]
 Reduction = Literal["none", "sum", "mean"]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from liger_ops import functional as ops
-from torch_library_defs import tvd
+from torch_library_defs.losses import tvd
 from torch_library_defs.rms_norm import CASTING_MODES
 
 __all__ = [

@@ -44,7 +44,7 @@ settings.register_profile(
 )
 settings.load_profile("liger")
 
-pytest.register_assert_rewrite("checks")
+pytest.register_assert_rewrite("support.checks")
 
 
 def pytest_configure(config):

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from doc_samples import documented
+from support.doc_samples import documented
 
 import liger_ops
 from liger_ops.__main__ import main

@@ -8,8 +8,8 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from doc_samples import PAGES, ROOT, blocks, commands
-from ranks import Ranks
+from support.doc_samples import PAGES, ROOT, blocks, commands
+from support.ranks import Ranks
 
 import liger_ops
 from liger_ops.__main__ import main
@@ -71,7 +71,7 @@ def test_commands_work(command, tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         assert main(words[3:]) == 2 and "timing needs a CUDA GPU" in capsys.readouterr().err
     elif command.startswith("python -m liger_ops"):
-        shutil.copy(ROOT / "tests" / "data" / "bench_format_1.json", "run.json")
+        shutil.copy(ROOT / "tests" / "bench" / "bench_format_1.json", "run.json")
         assert main(words[3:]) == 0 and "torch" in capsys.readouterr().out
     else:
         assert command == "python3 -m venv .venv", "no test takes this command"

@@ -3,23 +3,9 @@
 Importing this package registers the ops. It needs only torch; `liger_ops` adds the Triton kernels.
 """
 
-from . import (
-    attention,
-    batching,
-    compile_cache,
-    cross_entropy,
-    embedding,
-    gated,
-    head_slab,
-    layer_norm,
-    linear_cross_entropy,
-    poly_norm,
-    qk_norm_rope,
-    rescale,
-    rms_norm,
-    rotary,
-    tvd,
-)
+from . import attention, embedding, gated, layer_norm, poly_norm, qk_norm_rope, rms_norm, rotary
+from .core import batching, compile_cache
+from .losses import cross_entropy, head_slab, linear_cross_entropy, rescale, tvd
 
 __all__ = [
     "attention",

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import blockwise_attention, checks, gradients
+from . import blockwise_attention
 from .blockwise_attention import Attention
-from .layout import empty_like
-from .op import Composite, Op
-from .precision import autocast, compute_dtype
+from .core import checks, gradients
+from .core.layout import empty_like
+from .core.op import Composite, Op
+from .core.precision import autocast, compute_dtype
 
 NAME = "varlen_attention"
 MALFORMED = "rise from 0 to the number of tokens, in steps of at most max_seqlen"

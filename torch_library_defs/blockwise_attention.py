@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .precision import compute_dtype
+from .core.precision import compute_dtype
 
 # The scores of one block, over all heads: 128 MiB in fp32.
 _BLOCK_SCORES = 2**25

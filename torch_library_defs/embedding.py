@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import checks, gradients
-from .op import Op
-from .precision import compute_dtype
+from .core import checks, gradients
+from .core.op import Op
+from .core.precision import compute_dtype
 
 
 def _check_padding(padding_idx: int | None, count: int) -> None:

@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from . import checks
-from .gradients import define_backward
-from .layout import empty_like
-from .op import Op
-from .precision import compute_dtype
+from .core import checks
+from .core.gradients import define_backward
+from .core.layout import empty_like
+from .core.op import Op
+from .core.precision import compute_dtype
 from .rms_norm import normalized
 
 

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from . import checks
-from .gradients import define_backward
+from .core import checks
+from .core.gradients import define_backward
+from .core.op import Op
+from .core.precision import compute_dtype
 from .layer_norm import allocate
-from .op import Op
-from .precision import compute_dtype
 from .rms_norm import normalized
 
 

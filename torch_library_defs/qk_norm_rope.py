@@ -2,10 +2,11 @@
 
 from torch import Tensor
 
-from . import checks, rms_norm, rotary
-from .gradients import define_backward
-from .layout import empty_in_order_of
-from .op import Op
+from . import rms_norm, rotary
+from .core import checks
+from .core.gradients import define_backward
+from .core.layout import empty_in_order_of
+from .core.op import Op
 
 
 def check(

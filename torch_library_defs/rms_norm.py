@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import checks, gradients
-from .layout import empty_like
-from .op import Op
-from .precision import compute_dtype, promoted, rounded
+from .core import checks, gradients
+from .core.layout import empty_like
+from .core.op import Op
+from .core.precision import compute_dtype, promoted, rounded
 
 CASTING_MODES = ("llama", "gemma", "none")
 OPTIONS = 'float eps=1e-06, float offset=0.0, str casting_mode="llama"'

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import checks
-from .gradients import Gradients, allocate_needed, define_backward
-from .layout import empty_in_order_of
-from .op import Op
-from .precision import compute_dtype
+from .core import checks
+from .core.gradients import Gradients, allocate_needed, define_backward
+from .core.layout import empty_in_order_of
+from .core.op import Op
+from .core.precision import compute_dtype
 
 Pair = tuple[Tensor, Tensor]
 GRADS = ("grad_q", "grad_k")

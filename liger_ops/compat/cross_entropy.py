@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from torch_library_defs.cross_entropy import cross_entropy, loss_and_lse
+from torch_library_defs.losses.cross_entropy import cross_entropy, loss_and_lse
 
 from .. import functional as ops
 from .options import unsupported

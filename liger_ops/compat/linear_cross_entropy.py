@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_library_defs.cross_entropy import reduce_rows
-from torch_library_defs.linear_cross_entropy import (
+from torch_library_defs.losses.cross_entropy import reduce_rows
+from torch_library_defs.losses.linear_cross_entropy import (
     fused_linear_cross_entropy,
     loss_lse_and_predictions,
 )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torch_library_defs.labels import kept_rows
+from torch_library_defs.losses.labels import kept_rows
 
 # The loss, the z-loss, the token accuracy and the predicted tokens; None where not asked for.
 Results = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]

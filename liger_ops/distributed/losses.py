@@ -5,10 +5,10 @@ from typing import Any
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import torch_library_defs as defs
-from torch_library_defs import linear_cross_entropy as head
-from torch_library_defs.labels import kept_rows
-from torch_library_defs.layout import dense_strides
-from torch_library_defs.precision import compute_dtype
+from torch_library_defs.core.layout import dense_strides
+from torch_library_defs.core.precision import compute_dtype
+from torch_library_defs.losses import linear_cross_entropy as head
+from torch_library_defs.losses.labels import kept_rows
 
 from . import vocabulary
 from .split import Arguments, Axes, Split, decompose, leading, register

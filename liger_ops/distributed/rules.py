@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torch_library_defs as defs
-from torch_library_defs.layout import memory_order
-from torch_library_defs.op import as_tuple
+from torch_library_defs.core.layout import memory_order
+from torch_library_defs.core.op import as_tuple
 
 from .split import Arguments, Axes, Split, decompose, leading, register
 

@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.distributed import _functional_collectives as collectives
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from torch_library_defs.layout import dense_strides
-from torch_library_defs.op import Signature
-from torch_library_defs.sharded import replicated
+from torch_library_defs.core.layout import dense_strides
+from torch_library_defs.core.op import Signature
+from torch_library_defs.core.sharded import replicated
 
 Axes = tuple[str | None, ...]
 Arguments = dict[str, Any]

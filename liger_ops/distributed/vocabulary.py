@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_library_defs import head_slab
-from torch_library_defs.cross_entropy import scaled_total
-from torch_library_defs.head_slab import SlabStats
-from torch_library_defs.labels import kept_rows
-from torch_library_defs.precision import compute_dtype
-from torch_library_defs.softmax_rows import RowGrads, RowStats
+from torch_library_defs.core.precision import compute_dtype
+from torch_library_defs.losses import head_slab
+from torch_library_defs.losses.cross_entropy import scaled_total
+from torch_library_defs.losses.head_slab import SlabStats
+from torch_library_defs.losses.labels import kept_rows
+from torch_library_defs.losses.softmax_rows import RowGrads, RowStats
 
 from .split import Arguments, Split
 

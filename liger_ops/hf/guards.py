@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
-from torch_library_defs.checks import FLOATS
-from torch_library_defs.sharded import is_sharded
+from torch_library_defs.core.checks import FLOATS
+from torch_library_defs.core.sharded import is_sharded
 
 # Hooks that place weights or record outputs, and take tensors of any shape.
 HARMLESS_HOOKS = (

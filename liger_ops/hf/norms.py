@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from torch_library_defs import layer_norm, rms_norm
-from torch_library_defs.precision import autocasting
-from torch_library_defs.torch_internals import has_data_dependent_sizes
+from torch_library_defs.core.precision import autocasting
+from torch_library_defs.core.torch_internals import has_data_dependent_sizes
 
 from .. import functional
 from . import guards, probe

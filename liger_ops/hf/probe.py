@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_library_defs.op import as_tuple
+from torch_library_defs.core.op import as_tuple
 
 Settings = tuple[tuple[str, Any], ...]
 

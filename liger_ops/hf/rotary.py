@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_library_defs import rotary as definitions
-from torch_library_defs.precision import autocasting
+from torch_library_defs.core.precision import autocasting
 
 from .. import functional
 from . import guards, norms, probe

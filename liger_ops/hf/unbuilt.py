@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_library_defs.sharded import is_sharded
+from torch_library_defs.core.sharded import is_sharded
 
 from .. import functional
 from . import guards

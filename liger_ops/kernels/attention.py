@@ -14,12 +14,12 @@ from torch.nn.attention import SDPBackend
 
 from torch_library_defs import attention, blockwise_attention
 from torch_library_defs.blockwise_attention import Attention
-from torch_library_defs.gradients import Gradients
+from torch_library_defs.core.gradients import Gradients
 
 from ..backend import kernel_for
 from ..devices import DeviceProfile, has_flash_attention, profile_of
-from .launch import asserting_kernel
-from .tiling import VECTOR_BYTES, Tiling, ceil_div
+from .runtime.launch import asserting_kernel
+from .runtime.tiling import VECTOR_BYTES, Tiling, ceil_div
 
 aten = torch.ops.aten
 

@@ -11,13 +11,13 @@ import triton.language as tl
 from torch import Tensor
 
 import torch_library_defs as defs
-from torch_library_defs.precision import compute_dtype
+from torch_library_defs.core.precision import compute_dtype
 
 from ..backend import kernel_for
 from ..devices import profile_of
-from . import planning
-from .launch import TRITON_DTYPES, asserting_kernel, kernel
-from .rows import (
+from .runtime import planning
+from .runtime.launch import TRITON_DTYPES, asserting_kernel, kernel
+from .runtime.rows import (
     as_rows,
     block_count,
     block_tiles,
@@ -26,7 +26,7 @@ from .rows import (
     row_pointers,
     store_block,
 )
-from .tiling import ceil_div
+from .runtime.tiling import ceil_div
 
 SPAN = tl.constexpr(16)
 

@@ -5,13 +5,13 @@ import triton.language as tl
 from torch import Tensor
 
 import torch_library_defs as defs
-from torch_library_defs.gradients import Gradients
+from torch_library_defs.core.gradients import Gradients
 
 from ..backend import kernel_for
-from .elementwise import launch_elementwise
-from .functions import exp, sigmoid
-from .launch import kernel
-from .rows import block_count, load_block, locate_block, store_block
+from .runtime.elementwise import launch_elementwise
+from .runtime.functions import exp, sigmoid
+from .runtime.launch import kernel
+from .runtime.rows import block_count, load_block, locate_block, store_block
 
 # The tanh GELU is x * sigmoid(LINEAR * x + CUBIC * x^3).
 LINEAR = tl.constexpr(1.5957691216057308)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import pytest
 import torch
 import torch.nn.functional as F
-from checks import Recorder
+from support.checks import Recorder
 from torch.overrides import TorchFunctionMode
 from transformers import GradientCheckpointingLayer
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from doc_samples import documented
+from support.doc_samples import documented
 
 import liger_ops
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from fresh_process import python
+from support.fresh_process import python
 
 import liger_ops
 

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_library_defs.data_dependent import true_indices
-from torch_library_defs.precision import product_dtype
-from torch_library_defs.torch_internals import needs_static_shapes
+from torch_library_defs.core.data_dependent import true_indices
+from torch_library_defs.core.precision import product_dtype
+from torch_library_defs.core.torch_internals import needs_static_shapes
 
 from ...devices import has_flash_attention
 from .. import guards

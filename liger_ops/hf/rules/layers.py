@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_library_defs.torch_internals import config_setter
+from torch_library_defs.core.torch_internals import config_setter
 
 from .. import guards
 from ..engine.twin import unwrapped

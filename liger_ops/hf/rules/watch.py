@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torch_library_defs.torch_internals import constant_while_tracing
+from torch_library_defs.core.torch_internals import constant_while_tracing
 
 from .. import guards
 from ..engine.twin import unwrapped

@@ -1,0 +1,5 @@
+"""Kernels of the losses."""
+
+from . import launchers, tvd
+
+__all__ = ["launchers", "tvd"]

@@ -1,0 +1,279 @@
+"""The cross entropy kernel: a program walks a row for its statistics, its gradient or both.
+
+A row is walked as a body of whole 16-byte vectors, and edges of single elements. With PEEL the
+body starts at the row's first aligned address, which keeps a vocabulary such as 50257 vectorised.
+The row may be a slab of the classes, from `first_class` on.
+"""
+
+import triton
+import triton.language as tl
+
+from ..runtime.functions import exp, tanh
+from ..runtime.launch import asserting_kernel
+from ..runtime.rows import prefetch, row_pointers
+
+INFINITY = tl.constexpr(float("inf"))
+
+
+@triton.jit
+def _scores(
+    logits: tl.tensor, logit_scale: tl.tensor, softcap: tl.tensor, ACC: tl.constexpr
+) -> tl.tuple:
+    """The logits as the softmax sees them, and the slope of that mapping."""
+    z, slope = logits.to(ACC), tl.full((), 1.0, ACC)
+    if logit_scale is not None:
+        slope = tl.full((), logit_scale, ACC)
+        z *= slope
+    if softcap is not None:
+        cap = tl.full((), softcap, ACC)
+        squashed = tanh(z * (1.0 / cap))
+        return cap * squashed, slope * (1.0 - squashed * squashed)
+    else:
+        return z, slope
+
+
+@triton.jit
+def _body_pointer(X: tl.tuple, row: tl.tensor, T: tl.constexpr, PEEL: tl.constexpr) -> tl.tensor:
+    if PEEL:
+        return X[0] + (row * T.width + (T.piece - 1)) // T.piece * T.piece
+    else:
+        return row_pointers(X, row, T.width)
+
+
+@triton.jit
+def body_columns(start: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """A vector for each lane, so that sums along it stay within a thread."""
+    return start + tl.arange(0, T.rows)[:, None] * T.piece + tl.arange(0, T.piece)[None, :]
+
+
+@triton.jit
+def fetch_ahead(
+    source: tl.tensor, start: tl.tensor, DIRECTION: tl.constexpr, body: tl.tensor, T: tl.constexpr
+) -> None:
+    """Prefetches the step after next."""
+    if T.prefetch:
+        ahead = start + 2 * DIRECTION * T.rows * T.piece
+        if (ahead >= 0) & (ahead + T.rows * T.piece <= body):
+            prefetch(source + ahead, T.rows * T.piece)
+
+
+@triton.jit
+def load_target(
+    pointer: tl.tensor,
+    WEIGHT: tl.tensor,
+    classes: tl.tensor,
+    ignore_index: tl.tensor,
+    ACC: tl.constexpr,
+) -> tl.tuple:
+    """The target, whether its row counts, and its class's weight."""
+    target = tl.load(pointer)
+    kept = target != ignore_index
+    inside = (target >= 0) & (target < classes)
+    tl.device_assert(inside | ~kept, "cross_entropy: a target is out of range")
+    kept &= inside
+    if WEIGHT is None:
+        return target, kept, tl.full((), 1.0, ACC)
+    else:
+        return target, kept, tl.load(WEIGHT + target, kept, other=0.0).to(ACC)
+
+
+@triton.jit
+def _edge_columns(lead: tl.tensor, body: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """The columns before the body and after it, counted from the body's start."""
+    columns = tl.arange(0, 2 * T.piece)[None, :] - lead
+    return tl.where(columns < 0, columns, columns + body)
+
+
+@triton.jit
+def _accumulate(
+    state: tl.tuple,
+    pointers: tl.tensor,
+    classes: tl.tensor,
+    mask: tl.tensor,
+    WEIGHT: tl.tensor,
+    pivot: tl.tensor,
+    logit_scale: tl.tensor,
+    softcap: tl.tensor,
+) -> tl.tuple:
+    """Each lane's greatest score, sum of `exp(score - greatest)`, and sum for label smoothing."""
+    top, total, spread = state
+    z = _scores(tl.load(pointers, mask, other=-INFINITY), logit_scale, softcap, top.dtype)[0]
+    if logit_scale is not None or softcap is not None:
+        z = tl.where(mask, z, -INFINITY)
+    new_top = tl.maximum(top, tl.max(z, 1))
+    shift = tl.where(new_top == -INFINITY, 0.0, new_top)
+    total = total * exp(top - shift) + tl.sum(exp(z - shift[:, None]), 1)
+    if pivot is not None:
+        gaps = tl.where(mask, pivot - z, 0.0)
+        if WEIGHT is not None:
+            gaps *= tl.load(WEIGHT + classes, mask, other=0.0).to(z.dtype)
+        spread += tl.sum(gaps, 1)
+    return new_top, total, spread
+
+
+@triton.jit
+def _no_scores(LANES: tl.constexpr, ACC: tl.constexpr) -> tl.tuple:
+    return tl.full((LANES,), -INFINITY, ACC), tl.zeros((LANES,), ACC), tl.zeros((LANES,), ACC)
+
+
+@triton.jit
+def _statistics(
+    source: tl.tensor,
+    lead: tl.tensor,
+    body: tl.tensor,
+    kept: tl.tensor,
+    WEIGHT: tl.tensor,
+    pivot: tl.tensor,
+    logit_scale: tl.tensor,
+    softcap: tl.tensor,
+    T: tl.constexpr,
+    ACC: tl.constexpr,
+) -> tl.tuple:
+    """The greatest score, the log-sum-exp less that, and the weighted sum of `pivot - score`."""
+    lanes = _no_scores(T.rows, ACC)
+    for start in tl.range(0, tl.where(kept, body, 0), T.rows * T.piece, num_stages=T.stages):
+        fetch_ahead(source, start, 1, body, T)
+        at = body_columns(start, T)
+        lanes = _accumulate(
+            lanes, source + at, lead + at, at < body, WEIGHT, pivot, logit_scale, softcap
+        )
+    top, spread = tl.max(lanes[0]), tl.sum(lanes[2])
+    total = tl.sum(lanes[1] * exp(lanes[0] - tl.where(top == -INFINITY, 0.0, top)))
+    if T.width % T.piece != 0:
+        at = _edge_columns(lead, body, T)
+        state = (tl.full((1,), top, ACC), tl.full((1,), total, ACC), tl.full((1,), spread, ACC))
+        mask = kept & (lead + at < T.width)
+        state = _accumulate(
+            state, source + at, lead + at, mask, WEIGHT, pivot, logit_scale, softcap
+        )
+        top, total, spread = tl.max(state[0]), tl.sum(state[1]), tl.sum(state[2])
+    return tl.where(kept, top, 0.0), tl.log(tl.where(kept, total, 1.0)), spread
+
+
+@triton.jit
+def _write_gradient(
+    result: tl.tensor,
+    source: tl.tensor,
+    at: tl.tensor,
+    mask: tl.tensor,
+    row: tl.tuple,
+    WEIGHT: tl.tensor,
+    spread: tl.tensor,
+    logit_scale: tl.tensor,
+    softcap: tl.tensor,
+) -> None:
+    kept, first_class, target_at, lse, lse_low, mass, hit = row
+    logits = tl.load(source + at, mask & kept, other=0.0)
+    z, slope = _scores(logits, logit_scale, softcap, lse.dtype)
+    grad = exp(z - lse - lse_low) * mass - tl.where(at == target_at, hit, 0.0)
+    if spread is not None:
+        if WEIGHT is None:
+            grad -= spread
+        else:
+            grad -= spread * tl.load(WEIGHT + first_class + at, mask, other=0.0).to(z.dtype)
+    tl.store(result + at, grad * slope, mask)
+
+
+@asserting_kernel
+def cross_entropy_rows(
+    LOSSES: tl.tensor,
+    LSE: tl.tensor,
+    LSE_LOW: tl.tensor,
+    GRAD_LOGITS: tl.tuple,
+    GRAD_LOSSES: tl.tensor,
+    GRAD_LSE: tl.tensor,
+    lse_square_scale: tl.tensor,
+    LOGITS: tl.tuple,
+    TARGET: tl.tensor,
+    WEIGHT: tl.tensor,
+    WEIGHT_SUM: tl.tensor,
+    n_rows: tl.tensor,
+    classes: tl.tensor,
+    first_class: tl.tensor,
+    ignore_index: tl.tensor,
+    smoothing: tl.tensor,
+    logit_scale: tl.tensor,
+    softcap: tl.tensor,
+    T: tl.constexpr,
+    PEEL: tl.constexpr,
+) -> None:
+    """Finds the statistics if given LOSSES, and the gradient if given GRAD_LOGITS.
+
+    When it does both, GRAD_LOSSES and GRAD_LSE are single values: the scales of the total's sums.
+    """
+    ACC: tl.constexpr = LSE.dtype.element_ty
+    for index in range(tl.program_id(0), n_rows, tl.num_programs(0)):
+        row = tl.cast(index, tl.int64)
+        target, kept, on_target = load_target(TARGET + row, WEIGHT, classes, ignore_index, ACC)
+        lead = (-(row * T.width) & (T.piece - 1)).to(tl.int32) if PEEL else 0
+        body = (T.width - lead) // T.piece * T.piece
+        source = _body_pointer(LOGITS, row, T, PEEL)
+        target_at = (target - first_class - lead).to(tl.int32)
+
+        # The loss is on_target * (lse - target's score) + on_each * sum(weight * (lse - score)).
+        on_all = tl.full((), 0.0, ACC)
+        if smoothing is not None:
+            on_target *= 1.0 - tl.full((), smoothing, ACC)
+            on_each = tl.full((), smoothing, ACC) / tl.cast(classes, ACC)
+            on_all = on_each * (tl.cast(classes, ACC) if WEIGHT is None else tl.load(WEIGHT_SUM))
+
+        if LOSSES is None:
+            lse, lse_low = tl.load(LSE + row), tl.load(LSE_LOW + row)
+        else:
+            score = _scores(
+                tl.load(source + target_at, kept, other=0.0), logit_scale, softcap, ACC
+            )[0]
+            # Scores are summed as distances from a typical one, which keeps their digits.
+            # A masked target's is not typical: the sum of the distances from it would overflow.
+            pivot = tl.where(score > -1e20, score, 0.0)
+            top, log_total, spread = _statistics(
+                source,
+                lead,
+                body,
+                kept,
+                WEIGHT,
+                None if smoothing is None else pivot,
+                logit_scale,
+                softcap,
+                T,
+                ACC,
+            )
+            loss = on_target * (top - score + log_total)
+            if smoothing is not None:
+                loss += on_all * (top - pivot + log_total) + on_each * spread
+            lse = top + log_total
+            lse_low = top - lse + log_total
+            tl.store(LOSSES + row, tl.where(kept, loss, 0.0))
+            tl.store(LSE + row, lse)
+            tl.store(LSE_LOW + row, lse_low)
+
+        if GRAD_LOGITS is not None:
+            own = row if LOSSES is None else 0
+            grad_loss = tl.load(GRAD_LOSSES + own, kept, other=0.0).to(ACC)
+            mass = grad_loss * (on_target + on_all)
+            if GRAD_LSE is not None:
+                grad_lse = tl.load(GRAD_LSE + own, kept, other=0.0).to(ACC)
+                if LOSSES is not None:
+                    grad_lse *= 2.0 * tl.full((), lse_square_scale, ACC) * lse
+                mass += grad_lse
+            state = (kept, first_class + lead, target_at, lse, lse_low, mass, grad_loss * on_target)
+            each = None if smoothing is None else grad_loss * on_each
+            result = _body_pointer(GRAD_LOGITS, row, T, PEEL)
+            if LOSSES is not None:
+                # The gradient replaces the logits, so every thread must have finished reading.
+                tl.debug_barrier()
+            steps = tl.cdiv(body, T.rows * T.piece)
+            for step in tl.range(steps, num_stages=T.stages):
+                # Backwards, since the end of the row is the likeliest part to be in cache still.
+                start = (steps - 1 - step) * (T.rows * T.piece)
+                fetch_ahead(source, start, -1, tl.where(kept, body, 0), T)
+                at = body_columns(start, T)
+                _write_gradient(
+                    result, source, at, at < body, state, WEIGHT, each, logit_scale, softcap
+                )
+            if T.width % T.piece != 0:
+                edge = _edge_columns(lead, body, T)
+                mask = lead + edge < T.width
+                _write_gradient(
+                    result, source, edge, mask, state, WEIGHT, each, logit_scale, softcap
+                )

@@ -1,0 +1,144 @@
+"""Kernels of tvd. The divisor of a mean is in DIVISOR where labels decide it, else in `divisor`."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+import torch_library_defs as defs
+from torch_library_defs.core.gradients import Gradients
+from torch_library_defs.core.precision import compute_dtype
+
+from ...backend import kernel_for
+from ...devices import profile_of
+from ..runtime import planning
+from ..runtime.launch import TRITON_DTYPES, dense, kernel
+from ..runtime.partial_sums import PartialSums
+from ..runtime.rows import (
+    Operand,
+    as_rows,
+    block_count,
+    block_tiles,
+    elementwise_width,
+    load_block,
+    locate_block,
+    store_block,
+)
+
+
+@triton.jit
+def _kept_part(block: tl.tuple, LABELS: tl.tensor, ignore_index: tl.tensor) -> tl.tuple:
+    rows, live, start = block
+    if LABELS is not None:
+        live &= tl.load(LABELS + rows, live) != ignore_index
+    return rows, live, start
+
+
+@triton.jit
+def _half_over(DIVISOR: tl.tensor, divisor: tl.tensor, ACC: tl.constexpr) -> tl.tensor:
+    if DIVISOR is None:
+        return 0.5 / tl.full((), divisor, ACC)
+    else:
+        return 0.5 / tl.load(DIVISOR).to(ACC)
+
+
+@kernel
+def _forward(
+    DISTANCES: tl.tuple,
+    PARTIALS: tl.tensor,
+    P: tl.tuple,
+    Q: tl.tuple,
+    LABELS: tl.tensor,
+    DIVISOR: tl.tensor,
+    divisor: tl.tensor,
+    ignore_index: tl.tensor,
+    n_rows: tl.tensor,
+    T: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    total = tl.zeros((T.rows, T.piece), ACC)
+    for tile in range(tl.program_id(0), block_count(n_rows, T), tl.num_programs(0)):
+        block = locate_block(tile, n_rows, T)
+        kept = _kept_part(block, LABELS, ignore_index)
+        gap = tl.abs(load_block(P, kept, T, ACC) - load_block(Q, kept, T, ACC))
+        if DISTANCES is None:
+            total += gap
+        else:
+            store_block(DISTANCES, block, 0.5 * gap, T)
+    if DISTANCES is None:
+        tl.store(PARTIALS + tl.program_id(0), tl.sum(total) * _half_over(DIVISOR, divisor, ACC))
+
+
+@kernel
+def _backward(
+    GRAD_P: tl.tuple,
+    GRAD_Q: tl.tuple,
+    GRAD_EACH: tl.tuple,
+    GRAD_TOTAL: tl.tensor,
+    P: tl.tuple,
+    Q: tl.tuple,
+    LABELS: tl.tensor,
+    DIVISOR: tl.tensor,
+    divisor: tl.tensor,
+    ignore_index: tl.tensor,
+    n_rows: tl.tensor,
+    T: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    for tile in range(tl.program_id(0), block_count(n_rows, T), tl.num_programs(0)):
+        block = locate_block(tile, n_rows, T)
+        kept = _kept_part(block, LABELS, ignore_index)
+        p, q = load_block(P, kept, T, ACC), load_block(Q, kept, T, ACC)
+        if GRAD_EACH is None:
+            size = tl.load(GRAD_TOTAL).to(ACC) * _half_over(DIVISOR, divisor, ACC)
+        else:
+            size = 0.5 * load_block(GRAD_EACH, kept, T, ACC)
+        grad = tl.where(p > q, size, tl.where(p < q, -size, 0.0))
+        if GRAD_P is not None:
+            store_block(GRAD_P, block, grad, T)
+        if GRAD_Q is not None:
+            store_block(GRAD_Q, block, -grad, T)
+
+
+def _arguments(
+    grad: Operand | None,
+    p: Tensor,
+    q: Tensor,
+    labels: Tensor | None,
+    reduction: str,
+    ignore_index: int,
+) -> tuple[int, int, tuple[Any, ...]]:
+    """The width and the number of rows, and the arguments that both kernels end with."""
+    operands = (as_rows(p), as_rows(q))
+    width = elementwise_width(p, *operands, grad) if labels is None else p.shape[1]
+    rows, divisor = p.numel() // width, defs.tvd.divisor(p, labels, reduction, ignore_index)
+    divisors = (divisor, None) if isinstance(divisor, Tensor) else (None, float(divisor))
+    return width, rows, (*operands, dense(labels), *divisors, ignore_index, rows)
+
+
+@kernel_for(defs.tvd.tvd)
+def forward(result: Tensor, p: Tensor, *rest: Any) -> None:
+    if p.numel() == 0:
+        result.zero_()
+        return
+    width, rows, shared = _arguments(None, p, *rest)
+    summed = result.dim() == 0
+    T = planning.blocks(profile_of(p.device), width, p.itemsize, summed)
+    tiles = block_tiles(rows, T)
+    partials = PartialSums(result if summed else None, None, T, tiles, result.dtype)
+    args = (None if summed else (result,), partials.scratch, *shared)
+    partials.add_up(_forward(p.device, tiles, args, T, TRITON_DTYPES[result.dtype]))
+
+
+@kernel_for(defs.tvd.tvd_backward)
+def backward(
+    results: Gradients, grad: Tensor, needs: int, p: Tensor, q: Tensor, *rest: Any
+) -> None:
+    if p.numel() == 0:
+        return
+    each, total = (None, grad) if grad.dim() == 0 else (as_rows(grad), None)
+    width, rows, shared = _arguments(each, p, q, *rest)
+    T = planning.blocks(profile_of(p.device), width, p.itemsize)
+    args = (*map(as_rows, results), each, total, *shared)
+    _backward(p.device, block_tiles(rows, T), args, T, TRITON_DTYPES[compute_dtype(p, q)])

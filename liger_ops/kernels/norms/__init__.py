@@ -1,0 +1,5 @@
+"""Kernels of rms_norm, fused_add_rms_norm, layer_norm and poly_norm."""
+
+from . import launchers
+
+__all__ = ["launchers"]

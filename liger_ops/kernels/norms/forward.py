@@ -1,0 +1,126 @@
+"""Forward kernels of the norms: one for rows that fit in registers, one for rows of any width.
+
+With a residual R, the row that is normalised is `X + R`, rounded and stored as H.
+"""
+
+import triton
+import triton.language as tl
+
+from ..runtime.launch import kernel
+from ..runtime.rows import load_block, store_block, tile_rows
+from . import norm_math as math
+
+
+@triton.jit
+def _load_input(
+    X: tl.tuple, R: tl.tuple, H: tl.tuple, block: tl.tuple, T: tl.constexpr, ACC: tl.constexpr
+) -> tl.tensor:
+    x = load_block(X, block, T, ACC)
+    if R is not None:
+        x = (x + load_block(R, block, T, ACC)).to(H[0].dtype.element_ty).to(ACC)
+    return x
+
+
+@triton.jit
+def _output(
+    x: tl.tensor,
+    c: tl.tuple,
+    start: tl.tensor,
+    W: tl.tensor,
+    B: tl.tensor,
+    offset: tl.tensor,
+    T: tl.constexpr,
+    KIND: tl.constexpr,
+    ROUND: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    if KIND == "poly":
+        y = x * (c[0] + x * (c[1] + x * c[2])) + tl.load(B).to(x.dtype)
+    else:
+        y = math.scaled(x, c[0], math.load_scale(W, offset, start, T, KIND, x.dtype), ROUND, DTYPE)
+        if B is not None:
+            y += math.load_channels(B, start, T, x.dtype)
+    return y
+
+
+@kernel
+def held(
+    Y: tl.tuple,
+    H: tl.tuple,
+    X: tl.tuple,
+    R: tl.tuple,
+    W: tl.tensor,
+    B: tl.tensor,
+    n_rows: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    T: tl.constexpr,
+    KIND: tl.constexpr,
+    ROUND: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    DTYPE: tl.constexpr = (X if R is None else H)[0].dtype.element_ty
+    powers, epsilon = math.load_powers(W, KIND, ACC), tl.full((), eps, ACC)
+    for tile in range(tl.program_id(0), tl.cdiv(n_rows, T.rows), tl.num_programs(0)):
+        rows = tile_rows(tile, T)
+        live = rows < n_rows
+        xs, totals = (), None
+        for i in tl.static_range(T.pieces):
+            xs += (_load_input(X, R, H, (rows, live, i * T.piece), T, ACC),)
+            totals = math.add_each(totals, (xs[i],))
+        if R is not None:
+            for i in tl.static_range(T.pieces):
+                store_block(H, (rows, live, i * T.piece), xs[i], T)
+        mean = math.sum_each(totals)[0] * (1.0 / T.width)
+        terms = None
+        for i in tl.static_range(T.pieces):
+            x = math.centered(xs[i], mean, i * T.piece, T, KIND)
+            terms = math.add_each(terms, math.forward_terms(x, KIND))
+        c = math.forward_coefficients(math.sum_each(terms), live, powers, epsilon, T, KIND)
+        for i in tl.static_range(T.pieces):
+            x = math.centered(xs[i], mean, i * T.piece, T, KIND)
+            y = _output(x, c, i * T.piece, W, B, offset, T, KIND, ROUND, DTYPE)
+            store_block(Y, (rows, live, i * T.piece), y, T)
+
+
+@kernel
+def streamed(
+    Y: tl.tuple,
+    H: tl.tuple,
+    X: tl.tuple,
+    R: tl.tuple,
+    W: tl.tensor,
+    B: tl.tensor,
+    n_rows: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    T: tl.constexpr,
+    KIND: tl.constexpr,
+    ROUND: tl.constexpr,
+    ACC: tl.constexpr,
+) -> None:
+    DTYPE: tl.constexpr = (X if R is None else H)[0].dtype.element_ty
+    powers, epsilon = math.load_powers(W, KIND, ACC), tl.full((), eps, ACC)
+    zeros = tl.zeros((T.rows, T.piece), ACC)
+    for tile in range(tl.program_id(0), tl.cdiv(n_rows, T.rows), tl.num_programs(0)):
+        rows = tile_rows(tile, T)
+        live = rows < n_rows
+        total = zeros
+        if KIND == "layer":
+            for start in range(0, T.width, T.piece):
+                total += _load_input(X, R, H, (rows, live, start), T, ACC)
+        mean = tl.sum(total, 1, keep_dims=True) * (1.0 / T.width)
+        terms = math.forward_terms(zeros, KIND)
+        for start in range(0, T.width, T.piece):
+            x = _load_input(X, R, H, (rows, live, start), T, ACC)
+            x = math.centered(x, mean, start, T, KIND)
+            terms = math.add_each(terms, math.forward_terms(x, KIND))
+        c = math.forward_coefficients(math.sum_each(terms), live, powers, epsilon, T, KIND)
+        for i in range(T.pieces):
+            # Backwards, since the end of the row is the likeliest part to be in cache still.
+            block = (rows, live, (T.pieces - 1 - i) * T.piece)
+            x = _load_input(X, R, H, block, T, ACC)
+            if R is not None:
+                store_block(H, block, x, T)
+            x = math.centered(x, mean, block[2], T, KIND)
+            store_block(Y, block, _output(x, c, block[2], W, B, offset, T, KIND, ROUND, DTYPE), T)

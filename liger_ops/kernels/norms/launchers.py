@@ -1,0 +1,167 @@
+"""Launches the norm kernels for rms_norm, fused_add_rms_norm, layer_norm and poly_norm."""
+
+import torch
+from torch import Tensor
+
+import torch_library_defs as defs
+from torch_library_defs.core.gradients import Gradients
+from torch_library_defs.core.precision import compute_dtype
+
+from ...backend import kernel_for
+from ...devices import DeviceProfile, profile_of
+from ..runtime import planning
+from ..runtime.launch import TRITON_DTYPES, dense
+from ..runtime.partial_sums import PartialSums
+from ..runtime.rows import as_rows
+from . import backward as norm_backward
+from . import forward as norm_forward
+
+
+def backward_dtype(profile: DeviceProfile, width: int, *tensors: Tensor | None) -> torch.dtype:
+    """In a row of a few elements the gradient's terms almost cancel, leaving fp32's rounding."""
+    return torch.float64 if width < 8 and profile.float64 else compute_dtype(*tensors)
+
+
+def _forward(
+    kind: str,
+    y: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    offset: float = 0.0,
+    round_first: bool = False,
+    residual: Tensor | None = None,
+    h: Tensor | None = None,
+) -> None:
+    elements = x.numel()
+    if elements == 0:
+        return
+    width, device, wide = x.shape[-1], x.device, compute_dtype(x, residual, weight, bias)
+    rows = elements // width
+    T = planning.norm_forward(profile_of(device), width, x.itemsize)
+    operands = ((y,), as_rows(h), as_rows(x), as_rows(residual), dense(weight), dense(bias))
+    kernel = norm_forward.streamed if T.stream else norm_forward.held
+    args = (*operands, rows, eps, offset or None)
+    kernel(device, T.row_tiles(rows), args, T, kind, round_first, TRITON_DTYPES[wide])
+
+
+def _backward(
+    kind: str,
+    results: Gradients,
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    offset: float = 0.0,
+    grad_h: Tensor | None = None,
+) -> None:
+    grad_x, grad_weight, grad_bias = (*results, None)[:3]
+    if x.numel() == 0:
+        for result in results[1:]:
+            if result is not None:
+                result.zero_()
+        return
+    if grad_x is None:
+        grad_h = None
+    width, device = x.shape[-1], x.device
+    rows, profile = x.numel() // width, profile_of(device)
+    wide = backward_dtype(profile, width, x, weight, grad_bias)
+    inputs = 2 + (grad_h is not None)
+    sums = 0 if kind == "poly" else (grad_weight is not None) + (grad_bias is not None)
+    itemsize = 8 if wide.itemsize == 8 else max(x.itemsize, grad.itemsize)
+    T = planning.norm_backward(profile, width, itemsize, inputs, sums)
+    tiles = T.row_tiles(rows)
+    partials = PartialSums(grad_weight, grad_bias, T, tiles, wide)
+    operands = (as_rows(grad_x), partials.scratch, as_rows(grad), as_rows(grad_h), as_rows(x))
+    kernel = norm_backward.streamed if T.stream else norm_backward.held
+    args = (*operands, dense(weight), rows, eps, offset or None)
+    partials.add_up(kernel(device, tiles, args, T, kind, TRITON_DTYPES[wide], *partials.columns))
+
+
+@kernel_for(defs.rms_norm.rms_norm)
+def rms_norm(
+    y: Tensor, x: Tensor, weight: Tensor | None, eps: float, offset: float, casting_mode: str
+) -> None:
+    _forward("rms", y, x, weight, None, eps, offset, casting_mode == "llama")
+
+
+@kernel_for(defs.rms_norm.rms_norm_backward)
+def rms_norm_backward(
+    results: Gradients,
+    grad: Tensor,
+    needs: int,
+    x: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    offset: float,
+    casting_mode: str,
+) -> None:
+    _backward("rms", results, grad, x, weight, eps, offset)
+
+
+@kernel_for(defs.rms_norm.fused_add_rms_norm)
+def fused_add_rms_norm(
+    results: tuple[Tensor, Tensor],
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    offset: float,
+    casting_mode: str,
+) -> None:
+    y, h = results
+    _forward("rms", y, x, weight, None, eps, offset, casting_mode == "llama", residual, h)
+
+
+@kernel_for(defs.rms_norm.fused_add_rms_norm_backward)
+def fused_add_rms_norm_backward(
+    results: Gradients,
+    grad_y: Tensor,
+    grad_h: Tensor | None,
+    needs: int,
+    h: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    offset: float,
+    casting_mode: str,
+) -> None:
+    _backward("rms", results, grad_y, h, weight, eps, offset, grad_h)
+
+
+@kernel_for(defs.layer_norm.layer_norm)
+def layer_norm(
+    y: Tensor, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> None:
+    _forward("layer", y, x, weight, bias, eps)
+
+
+@kernel_for(defs.layer_norm.layer_norm_backward)
+def layer_norm_backward(
+    results: Gradients,
+    grad: Tensor,
+    needs: int,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+) -> None:
+    _backward("layer", results, grad, x, weight, eps)
+
+
+@kernel_for(defs.poly_norm.poly_norm)
+def poly_norm(y: Tensor, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> None:
+    _forward("poly", y, x, weight, bias, eps)
+
+
+@kernel_for(defs.poly_norm.poly_norm_backward)
+def poly_norm_backward(
+    results: Gradients,
+    grad: Tensor,
+    needs: int,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    eps: float,
+) -> None:
+    _backward("poly", results, grad, x, weight, eps)

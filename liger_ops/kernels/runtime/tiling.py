@@ -1,0 +1,93 @@
+"""The plan of one launch: the shape of a tile, and how many programs share the tiles."""
+
+from dataclasses import dataclass, field
+from functools import cache
+
+from ...devices import DeviceProfile
+
+VECTOR_BYTES = 16
+MAX_WIDTH = 2**30
+WIDEST_HEAD_PIECE = 512
+
+
+@dataclass(frozen=True, eq=False)
+class Tiling:
+    """A program works on `rows` rows at a time, in `pieces` pieces of `piece` columns.
+
+    Plans are cached, so they compare by identity. Triton's disk cache keys on their repr.
+    """
+
+    profile: DeviceProfile = field(repr=False)
+    width: int
+    piece: int
+    rows: int
+    warps: int
+    # Depth of the software pipeline of the loop over tiles.
+    stages: int = 1
+    # A persistent grid of at most so many programs a core; 0 gives each tile its own program.
+    programs_per_core: int = field(default=0, repr=False)
+    # Read the row again for each pass over it, rather than hold it in registers.
+    reread: bool = False
+    # Loop over the pieces at run time, keeping nothing per column on chip.
+    stream: bool = False
+    # Ask for the input to be brought into L2, so many steps ahead.
+    prefetch: int = 0
+    # The most heads of one token that a row of a rotary kernel takes.
+    heads: int = 1
+    # The most registers that a thread may use, so that the planned programs fit a core; 0 for any.
+    registers: int = 0
+    # What the tile's values take at their peak, in a core that works in one buffer.
+    live_bytes: int = field(default=0, repr=False)
+
+    def __post_init__(self) -> None:
+        # Columns are int32; rows, and so whole tensors, are addressed in int64.
+        if self.width > MAX_WIDTH:
+            raise NotImplementedError(
+                f"liger_ops: the kernels take rows of at most 2**30 elements, got {self.width}"
+            )
+
+    @property
+    def pieces(self) -> int:
+        return ceil_div(self.width, self.piece)
+
+    def row_tiles(self, rows: int) -> int:
+        return ceil_div(rows, self.rows)
+
+    def programs(self, tiles: int) -> int:
+        most = self.programs_per_core * self.profile.cores or tiles
+        return min(tiles, most, self.profile.max_programs)
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def next_power_of_2(value: int) -> int:
+    return 1 << max(value - 1, 0).bit_length()
+
+
+def power_of_2_within(limit: int) -> int:
+    return next_power_of_2(limit + 1) // 2
+
+
+def snug_piece(width: int, widest: int) -> int:
+    """A power of two up to `widest`, halved until a row's last piece wastes little."""
+    piece = min(next_power_of_2(width), widest)
+    while piece > 128 and -width % piece > width // 16:
+        piece //= 2
+    return piece
+
+
+@dataclass(frozen=True, eq=False)
+class HeadGroups:
+    """A token's `count` heads, as `groups` rows of `group` heads; the last may be short."""
+
+    count: int
+    group: int
+    groups: int
+
+
+@cache
+def head_groups(count: int, T: Tiling) -> HeadGroups:
+    groups = ceil_div(count, T.heads)
+    return HeadGroups(count, ceil_div(count, groups or 1), groups)

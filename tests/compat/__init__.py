@@ -1,0 +1,1 @@
+"""liger-kernel's names."""

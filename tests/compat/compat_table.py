@@ -1,0 +1,379 @@
+"""One record for each way of calling an adapter. They serve for liger-kernel's own names too."""
+
+import dataclasses
+from collections.abc import Callable
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import formulas
+from support.op_table import OP
+
+from liger_ops import compat
+
+WIDTH, INNER = 64, 48
+CONFIG = {
+    "hidden_size": WIDTH,
+    "intermediate_size": INNER,
+    "hidden_act": "silu",
+    "hidden_activation": "silu",
+    "mlp_multipliers": (0.5, 3.0),
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}
+
+
+def config(**changes):
+    return SimpleNamespace(**{**CONFIG, **changes})
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """`adapter(*tensors.values(), *options)`, which should equal `formula(*tensors.values())`."""
+
+    name: str
+    # maker -> the tensor arguments, in order.
+    tensors: Callable
+    formula: Callable
+    options: tuple = ()
+    # For a module: its constructor's arguments. The formula then takes the parameters too, by name.
+    init: tuple | None = None
+    # The results to judge, from what the adapter returns.
+    pick: Callable = lambda results: results
+
+    def bind(self, library, maker):
+        """The adapter and the formula as functions of the same arguments, and those arguments."""
+        adapter, inputs = getattr(library, self.name), self.tensors(maker)
+        parameters = {}
+        if self.init is not None:
+            adapter = adapter(*self.init)
+            for name, value in adapter.named_parameters():
+                fan_in = value.shape[1] if value.ndim == 2 else 4
+                parameters[name] = maker.param(*value.shape, mean=0.5 / fan_in, std=fan_in**-0.5)
+
+        def function(**arguments):
+            args = (*(arguments[name] for name in inputs), *self.options)
+            if self.init is None:
+                return self.pick(getattr(adapter, "apply", adapter)(*args))
+            state = {name: arguments[name] for name in parameters}
+            return self.pick(torch.func.functional_call(adapter, state, args))
+
+        def formula(**arguments):
+            state = {name.removesuffix(".weight"): arguments[name] for name in parameters}
+            return self.formula(*(arguments[name] for name in inputs), **state)
+
+        return function, formula, {**inputs, **parameters}
+
+
+def _of(op, *names, **options):
+    """Some of the tensors of an op's standard sample."""
+
+    def tensors(maker):
+        sample = OP[op].sample(maker, **options)
+        return {name: sample[name] for name in names}
+
+    return tensors
+
+
+def _rms(eps=1e-6, offset=0.0, mode="llama"):
+    return lambda x, weight=None: formulas.rms_norm(x, weight, eps, offset, mode).to(x.dtype)
+
+
+def _add_rms(*options):
+    return lambda x, r, weight: (_rms(*options)(x + r, weight), x + r)
+
+
+def _heads(table_width, rows=5, repeats=2, dims=1):
+    """Tables as real models have them, with equal halves, unless `repeats` is 1."""
+
+    def tensors(m):
+        shapes = [(2, heads, 5, 16) if dims == 1 else (2, 5, heads, 16) for heads in (4, 2)]
+        cos, sin = (m.param(1, rows, table_width // repeats).tile(repeats) for _ in range(2))
+        return {
+            "q": m.activation(*shapes[0]),
+            "k": m.activation(*shapes[1]),
+            "cos": cos,
+            "sin": sin,
+        }
+
+    return tensors
+
+
+def _rope_of_pairs(pairs):
+    return lambda q, k, *tables: formulas.rope(q, k, *(t[..., :pairs].tile(2) for t in tables))
+
+
+def _vision(m):
+    q, k, cos, sin = _heads(16, dims=2)(m).values()
+    return {"q": q[0], "k": k[0], "cos": cos[0], "sin": sin[0]}
+
+
+def _vision_rope(q, k, cos, sin):
+    return tuple(x[0] for x in formulas.rope(q[None], k[None], cos, sin, 2))
+
+
+def _mrope(m):
+    q, k, cos, sin = _of("qwen2vl_mrope", "q", "k", "cos", "sin")(m).values()
+    return {"q": q, "k": k, "cos": cos[..., :8].tile(2), "sin": sin[..., :8].tile(2)}
+
+
+def _llama4(*shape):
+    def tensors(m):
+        sample = _of("llama4_rope", "q", "k", "freqs_cis", table="2d")(m)
+        return {**sample, "freqs_cis": sample["freqs_cis"].view(shape)}
+
+    return tensors
+
+
+def _llama4_rope(q, k, table):
+    return formulas.llama4_rope(q, k, table.view(5, 8))
+
+
+def _reshaped(tensors, change, *names):
+    return lambda m: {n: change(x) if n in names else x for n, x in tensors(m).items()}
+
+
+def _llama4_of_real_pairs(q, k, table):
+    return formulas.llama4_rope(q, k, torch.view_as_complex(table.reshape(5, 8, 2)))
+
+
+def _mlp(activation, gate_scale=1.0, down_scale=1.0):
+    def formula(x, gate_proj, up_proj, down_proj):
+        gate, up = gate_scale * F.linear(x, gate_proj), F.linear(x, up_proj)
+        return F.linear(activation(gate, up), down_proj) * down_scale
+
+    return formula
+
+
+def _flat(op, *names, **options):
+    """liger-kernel's losses take a flat list of tokens."""
+
+    def tensors(maker):
+        sample = _of(op, *names, **options)(maker)
+        return {
+            n: x.flatten(0, 1) if n in ("logits", "x", "target") else x for n, x in sample.items()
+        }
+
+    return tensors
+
+
+def _scaled_head(x, weight, target, bias, ce_weight=None, z=0.0, smoothing=0.0, softcap=None):
+    logits, kept = F.linear(x, weight, bias), target != -100
+    surprise = formulas.cross_entropy(logits, target, reduction="none", softcap=softcap)
+    losses = formulas.cross_entropy(logits, target, ce_weight, -100, "none", smoothing, softcap, z)
+    total = (losses * (-surprise).exp().detach()).sum()
+    return total / kept.sum() if ce_weight is None else total
+
+
+def _loss(results):
+    return results[0] if isinstance(results, tuple) else results.loss
+
+
+X, NORM = _of("rms_norm", "x"), _of("rms_norm", "x", "weight")
+ADD_NORM = _of("fused_add_rms_norm", "x", "residual", "weight")
+LAYER = _of("layer_norm", "x", "weight", "bias")
+SCALAR_POLY = _of("poly_norm", "x", "weight", "bias", bias_shape=())
+GATED, TVD = _of("swiglu", "gate", "up"), _of("tvd", "p", "q", "shift_labels")
+LOGITS = _flat("cross_entropy", "logits", "target")
+WEIGHTED_LOGITS = _flat("cross_entropy", "logits", "target", "weight")
+HEAD = _flat("fused_linear_cross_entropy", "x", "weight", "target", "bias")
+WEIGHTED_HEAD = _flat("fused_linear_cross_entropy", "x", "weight", "target", "bias", "ce_weight")
+WEIGHT_FIRST = _flat("fused_linear_cross_entropy", "weight", "x", "target", "bias")
+GEMMA, SWIGLU, GEGLU = _rms(1e-6, 1.0, "gemma"), _mlp(formulas.swiglu), _mlp(formulas.geglu)
+SECTIONS = [2, 2, 4]
+# Values that differ, so that two options in each other's place would show.
+LOSS = {"lse_square_scale": 0.01, "label_smoothing": 0.1, "reduction": "sum", "softcap": 3.0}
+IN_ORDER = (-100, *LOSS.values())
+EVERY_REPORT = {
+    "return_z_loss": True,
+    "return_token_accuracy": True,
+    "return_predicted_tokens": True,
+}
+
+
+def _cross_entropy(*tensors):
+    return formulas.cross_entropy(*tensors, **LOSS)
+
+
+def _head(*tensors):
+    return formulas.fused_linear_cross_entropy(*tensors, **LOSS)
+
+
+CALLS = [
+    Call("LigerRMSNormFunction", NORM, _rms(0.1), (0.1,)),
+    Call("LigerRMSNormFunction", NORM, _rms(0.1, 1.0, "gemma"), (0.1, 1.0, 1, False, True)),
+    Call("LigerRMSNormFunction", NORM, _rms(0.1, 0.0, "none"), (0.1, 0.0, -1)),
+    Call("liger_rms_norm", NORM, _rms(0.1, 1.0), (0.1, 1.0, "llama", False)),
+    Call("liger_rms_norm", X, _rms(0.1), (None, 0.1)),
+    Call("LigerRMSNorm", X, _rms(), init=(WIDTH,)),
+    Call("LigerRMSNorm", X, _rms(0.1), init=(WIDTH, 0.1, 0.0, 0, "ones", True, None, False)),
+    Call("LigerRMSNormForGemma", X, GEMMA, init=(WIDTH,)),
+    Call("LigerRMSNormForGemma2", X, GEMMA, init=(WIDTH,)),
+    Call("LigerRMSNormForGemma3", X, GEMMA, init=(WIDTH,)),
+    Call("LigerRMSNormForQwen3Next", X, GEMMA, init=(WIDTH,)),
+    Call("LigerRMSNormForMuseGlimmerTextCentered", X, GEMMA, init=(WIDTH,)),
+    Call("LigerRMSNormForGemma4", X, _rms(mode="gemma"), init=(WIDTH,)),
+    Call("LigerRMSNormForMuseGlimmer", X, _rms(mode="gemma"), init=(WIDTH,)),
+    Call("LigerRMSNormForMuseGlimmer", X, _rms(), init=(None, 1e-6, 0.0, 1, "ones", False, False)),
+    Call("LigerRMSNormForOlmo2", X, _rms(), init=(WIDTH,)),
+    Call("LigerRMSNormForGlm4", X, _rms(0.1), init=(WIDTH, 0.1)),
+    Call("LigerFusedAddRMSNormFunction", ADD_NORM, _add_rms(0.1), (0.1,)),
+    Call("liger_fused_add_rms_norm", ADD_NORM, _add_rms(0.1, 1.0, "gemma"), (0.1, 1.0, "gemma")),
+    Call(
+        "LigerFusedAddRMSNorm",
+        _of("fused_add_rms_norm", "x", "residual"),
+        _add_rms(),
+        init=(WIDTH,),
+    ),
+    Call("LigerLayerNormFunction", LAYER, lambda *t: formulas.layer_norm(*t, 0.1), (0.1,)),
+    Call("liger_layer_norm", LAYER, formulas.layer_norm, (1e-5,)),
+    Call("LigerLayerNorm", X, lambda x, **p: formulas.layer_norm(x, **p, eps=1e-6), init=(WIDTH,)),
+    Call("LigerPolyNormFunction", SCALAR_POLY, formulas.poly_norm),
+    Call("liger_poly_norm", SCALAR_POLY, lambda *t: formulas.poly_norm(*t, 0.1), (0.1, False)),
+    Call("LigerPolyNorm", X, formulas.poly_norm, init=()),
+    Call("LigerRopeFunction", _heads(16), formulas.rope),
+    Call("LigerRopeFunction", _heads(8), formulas.rope, (None, 1, 8)),
+    Call("liger_rope", _heads(8), formulas.rope),
+    Call("liger_rope", _heads(16, repeats=1), _rope_of_pairs(4), (None, 1, 8)),
+    Call("liger_rotary_pos_emb", _heads(16), formulas.rope, (torch.arange(5)[None],)),
+    Call(
+        "liger_rotary_pos_emb",
+        _heads(16, rows=9),
+        lambda q, k, cos, sin: formulas.rope(q, k, cos[:, :5], sin[:, :5]),
+    ),
+    Call("liger_rotary_pos_emb_gpt_oss", _heads(8, repeats=1), _rope_of_pairs(8)),
+    Call("liger_rotary_pos_emb_vision", _vision, _vision_rope),
+    Call("LigerLlama4RopeFunction", _llama4(5, 8), _llama4_rope),
+    Call("liger_llama4_text_rotary_pos_emb", _llama4(1, 5, 8), _llama4_rope),
+    Call("liger_llama4_vision_rotary_pos_emb", _llama4(5, 1, 8), _llama4_rope),
+    Call("liger_llama4_vision_rotary_pos_emb", _llama4(1, 5, 1, 8), _llama4_rope),
+    *(
+        Call(
+            "LigerLlama4RopeFunction",
+            _reshaped(_llama4(5, 8), real, "freqs_cis"),
+            _llama4_of_real_pairs,
+        )
+        for real in (torch.view_as_real, lambda table: torch.view_as_real(table).flatten(-2))
+    ),
+    Call(
+        "liger_llama4_text_rotary_pos_emb",
+        _reshaped(_llama4(1, 5, 8), lambda table: torch.cat((table, 2 * table), 1), "freqs_cis"),
+        lambda q, k, table: _llama4_rope(q, k, table[:, :5]),
+    ),
+    Call(
+        "liger_rope",
+        _reshaped(_heads(16), lambda table: table[:, None], "cos", "sin"),
+        lambda q, k, cos, sin: formulas.rope(q, k, cos[:, 0], sin[:, 0]),
+    ),
+    Call(
+        "liger_qwen2vl_mrope",
+        _reshaped(_reshaped(_mrope, lambda x: x[:1], "q", "k"), lambda t: t[:, 0], "cos", "sin"),
+        lambda q, k, cos, sin: formulas.qwen2vl_mrope(q, k, cos[:, None], sin[:, None], SECTIONS),
+        (SECTIONS,),
+    ),
+    *(
+        Call(name, _mrope, lambda *t: formulas.qwen2vl_mrope(*t, SECTIONS), (SECTIONS,))
+        for name in (
+            "LigerQwen2VLMRopeFunction",
+            "liger_qwen2vl_mrope",
+            "liger_multimodal_rotary_pos_emb",
+        )
+    ),
+    Call("LigerSiLUMulFunction", GATED, formulas.swiglu),
+    Call("LigerSiLUMulFunction", GATED, lambda a, b: formulas.swiglu(0.5 * a, b) * 3, (0.5, 3.0)),
+    Call("liger_swiglu", GATED, formulas.swiglu),
+    Call("LigerGELUMulFunction", GATED, formulas.geglu),
+    Call("liger_geglu", GATED, formulas.geglu),
+    Call("LigerSwiGLUMLP", X, SWIGLU, init=(config(),)),
+    Call("LigerQwen3MoeSwiGLUMLP", X, SWIGLU, init=(config(), 16)),
+    Call("LigerSwiGLUMLPForMuseGlimmer", X, SWIGLU, init=(config(),)),
+    Call("LigerHunyuanV1SwiGLUMLP", X, SWIGLU, init=(config(), 1, True)),
+    Call("LigerFalconH1SwiGLUMLP", X, _mlp(formulas.swiglu, 0.5, 3.0), init=(config(),)),
+    Call(
+        "LigerPhi3SwiGLUMLP",
+        X,
+        lambda x, gate_up_proj, down_proj: SWIGLU(x, *gate_up_proj.chunk(2), down_proj),
+        init=(config(),),
+    ),
+    Call(
+        "LigerBlockSparseTop2MLP", X, lambda x, w1, w2, w3: SWIGLU(x, w1, w3, w2), init=(config(),)
+    ),
+    Call("LigerGEGLUMLP", X, GEGLU, init=(config(),)),
+    Call("LigerGEGLUMLPForGemma4", X, GEGLU, init=(config(), 1)),
+    Call("LigerGEGLUMLPForGemma4", X, GEGLU, init=(config(), 2)),
+    Call("LigerEmbeddingFunction", _of("embedding", "weight", "indices"), formulas.embedding),
+    Call(
+        "LigerEmbedding",
+        _of("embedding", "indices"),
+        lambda indices, weight: formulas.embedding(weight, indices) * (indices != 10)[..., None],
+        init=(11, WIDTH, 10),
+    ),
+    Call("LigerTVDLossFunction", TVD, formulas.tvd),
+    Call("liger_tvd", TVD, lambda *t: formulas.tvd(*t, "mean")),
+    Call("LigerTVDLoss", TVD, lambda *t: formulas.tvd(*t, "sum"), init=("sum",)),
+    Call("LigerCrossEntropyFunction", LOGITS, formulas.cross_entropy, (None,), pick=_loss),
+    Call(
+        "LigerCrossEntropyFunction",
+        WEIGHTED_LOGITS,
+        _cross_entropy,
+        (*IN_ORDER, True, True, True),
+        pick=_loss,
+    ),
+    Call("liger_cross_entropy", LOGITS, formulas.cross_entropy),
+    Call(
+        "liger_cross_entropy",
+        _reshaped(LOGITS, lambda target: target[:, None], "target"),
+        lambda logits, target: formulas.cross_entropy(logits, target[:, 0]),
+    ),
+    Call(
+        "liger_fused_linear_cross_entropy",
+        _reshaped(HEAD, lambda target: target[:, None], "target"),
+        lambda x, w, target, bias: formulas.fused_linear_cross_entropy(x, w, target[:, 0], bias),
+    ),
+    Call(
+        "liger_cross_entropy",
+        WEIGHTED_LOGITS,
+        _cross_entropy,
+        (None, -100, None, "sum", 0.1, 0.01, 3.0, True),
+        pick=_loss,
+    ),
+    Call("LigerCrossEntropyLoss", LOGITS, _cross_entropy, init=(None, *IN_ORDER)),
+    Call(
+        "LigerFusedLinearCrossEntropyFunction",
+        HEAD,
+        formulas.fused_linear_cross_entropy,
+        pick=_loss,
+    ),
+    Call(
+        "LigerFusedLinearCrossEntropyFunction",
+        WEIGHTED_HEAD,
+        _head,
+        (*IN_ORDER, True, torch.float32, False, True, True, None, None, 2),
+        pick=_loss,
+    ),
+    Call("liger_fused_linear_cross_entropy", WEIGHTED_HEAD, _head, IN_ORDER),
+    Call(
+        "liger_fused_linear_cross_entropy",
+        HEAD,
+        _scaled_head,
+        (None, -100, 0.0, 0.0, "mean", None, False, None, True),
+    ),
+    Call(
+        "liger_fused_linear_cross_entropy",
+        WEIGHTED_HEAD,
+        lambda *tensors: _scaled_head(*tensors, 0.01, 0.1, 3.0),
+        (*IN_ORDER, False, None, True),
+    ),
+    Call(
+        "LigerFusedLinearCrossEntropyLoss",
+        WEIGHT_FIRST,
+        lambda weight, x, *rest: _head(x, weight, *rest),
+        init=(None, *IN_ORDER, False, None, False, True),
+        pick=_loss,
+    ),
+]
+
+each_call = pytest.mark.parametrize("call", CALLS, ids=lambda call: call.name)
+ADAPTERS = sorted(set(compat.__all__) - {"CrossEntropyOutput"})

@@ -1,0 +1,109 @@
+"""The adapters beside the installed liger-kernel: signatures, parameters and, on a GPU, values."""
+
+import importlib
+import inspect
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support.checks import as_tuple, floating, run, tensors
+from support.inputs import Maker
+
+from compat.compat_table import ADAPTERS, CALLS, EVERY_REPORT, LOGITS, each_call
+from liger_ops import compat
+
+pytest.importorskip("liger_kernel")
+
+MODULES = (
+    *("functional", "rms_norm", "layer_norm", "poly_norm", "fused_add_rms_norm", "rope"),
+    *("llama4_rope", "qwen2vl_mrope", "swiglu", "geglu", "experimental.embedding", "tvd"),
+    *("cross_entropy", "fused_linear_cross_entropy"),
+)
+# liger-kernel gives these no gradient.
+CONSTANT = {"cos", "sin", "freqs_cis", "ce_weight"}
+
+
+@pytest.fixture(scope="module")
+def peer():
+    paths = ["liger_kernel.ops", *(f"liger_kernel.transformers.{name}" for name in MODULES)]
+    names = {}
+    for path in paths:
+        names.update(vars(importlib.import_module(path)))
+    return SimpleNamespace(**names)
+
+
+def parameters(function, skip=0):
+    found = list(inspect.signature(function).parameters.values())[skip:]
+    return [(parameter.name, parameter.kind, parameter.default) for parameter in found]
+
+
+@pytest.mark.parametrize("name", [*ADAPTERS, "CrossEntropyOutput"])
+def test_arguments_have_the_same_names_order_and_defaults(name, peer):
+    ours, theirs = getattr(compat, name), getattr(peer, name)
+    if name.endswith("Function"):
+        assert parameters(ours.apply) == parameters(theirs.forward, skip=1)
+        return
+    assert parameters(ours) == parameters(theirs)
+    if hasattr(theirs, "forward"):
+        assert parameters(ours.forward) == parameters(theirs.forward)
+
+
+@pytest.mark.parametrize(
+    "call", [call for call in CALLS if call.init is not None], ids=lambda call: call.name
+)
+def test_modules_start_from_the_same_state(call, peer, monkeypatch):
+    # liger-kernel builds some linear layers twice, which moves their random numbers.
+    monkeypatch.setattr(torch.nn.Linear, "reset_parameters", lambda self: self.weight.data.zero_())
+    states = []
+    for library in (compat, peer):
+        torch.manual_seed(0)
+        states.append(getattr(library, call.name)(*call.init).state_dict())
+    assert list(states[0]) == list(states[1])
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def distance(ours, theirs):
+    return ((ours.double() - theirs.double()).norm() / theirs.double().norm()).item()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)], ids=["fp32", "bf16"]
+)
+@each_call
+def test_results_and_gradients_agree(call, dtype, tolerance, peer, device):
+    values = []
+    for library in (compat, peer):
+        function, _, arguments = call.bind(library, Maker(device, dtype))
+        constant = CONSTANT | ({"weight"} if "logits" in arguments else set())
+        constant |= {"q"} if "p" in arguments else set()
+        wanted = [name for name in floating(arguments) if name not in constant]
+
+        def on_copies(function=function, **leaves):
+            # liger-kernel writes over its inputs, and some of its losses are in 16 bits.
+            copies = {name: x.clone() for name, x in tensors(leaves).items()}
+            return [y.float() for y in as_tuple(function(**copies))]
+
+        values.append(run(on_copies, arguments, wanted=wanted))
+    ours, theirs = values
+    for name in theirs:
+        assert distance(ours[name], theirs[name]) <= tolerance, name
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+def test_reports_agree(reduction, peer, device):
+    logits, target = LOGITS(Maker(device)).values()
+    target[2] = logits[2].argmax()
+    identity = torch.eye(logits.shape[1], device=device)
+    options = {"reduction": reduction, "lse_square_scale": 0.1, **EVERY_REPORT}
+
+    def outputs(library):
+        head = library.liger_fused_linear_cross_entropy
+        return [
+            vars(library.liger_cross_entropy(logits.clone(), target, **options)),
+            vars(head(logits.clone(), identity, target, **options)),
+            vars(head(logits.clone(), identity, target, use_token_scaling=True, **options)),
+        ]
+
+    torch.testing.assert_close(outputs(compat), outputs(peer))

@@ -1,0 +1,1 @@
+"""The ops under torch.compile and torch.export."""

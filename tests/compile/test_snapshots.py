@@ -1,0 +1,174 @@
+"""Schemas, traced graphs and error messages. EXPECTTEST_ACCEPT=1 rewrites the snapshots."""
+
+# ruff: noqa: E501
+
+import pytest
+import torch
+from expecttest import assert_expected_inline
+from functorch.compile import make_boxed_func
+from support.checks import run
+from support.inputs import Maker
+from support.op_table import OP, OPS
+from torch._dynamo.backends.common import aot_autograd
+
+
+def test_schemas():
+    assert_expected_inline(
+        "\n".join(str(op.raw.default._schema) for op in OPS),
+        """\
+liger::rms_norm(Tensor x, Tensor? weight=None, float eps=9.9999999999999995e-07, float offset=0., str casting_mode="llama") -> Tensor
+liger::layer_norm(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05) -> Tensor
+liger::poly_norm(Tensor x, Tensor weight, Tensor bias, float eps=9.9999999999999995e-07) -> Tensor
+liger::rope(Tensor q, Tensor k, Tensor cos, Tensor sin, int unsqueeze_dim=1, bool interleaved=False) -> (Tensor, Tensor)
+liger::llama4_rope(Tensor q, Tensor k, Tensor freqs_cis) -> (Tensor, Tensor)
+liger::qwen2vl_mrope(Tensor q, Tensor k, Tensor cos, Tensor sin, SymInt[] mrope_section, int unsqueeze_dim=1) -> (Tensor, Tensor)
+liger::geglu(Tensor gate, Tensor up, str approximate="tanh") -> Tensor
+liger::swiglu(Tensor gate, Tensor up) -> Tensor
+liger::embedding(Tensor weight, Tensor indices, SymInt? padding_idx=None) -> Tensor
+liger::tvd(Tensor p, Tensor q, Tensor? shift_labels=None, str reduction="batchmean", SymInt ignore_index=-100) -> Tensor
+liger::fused_add_rms_norm(Tensor x, Tensor residual, Tensor? weight=None, float eps=9.9999999999999995e-07, float offset=0., str casting_mode="llama") -> (Tensor, Tensor)
+liger::qk_norm_rope(Tensor q, Tensor k, Tensor? q_weight, Tensor? k_weight, Tensor cos, Tensor sin, float eps=9.9999999999999995e-07, float offset=0., str casting_mode="llama", int unsqueeze_dim=1) -> (Tensor, Tensor)
+liger::cross_entropy(Tensor logits, Tensor target, Tensor? weight=None, SymInt ignore_index=-100, str reduction="mean", float label_smoothing=0., float? softcap=None, float lse_square_scale=0.) -> Tensor
+liger::fused_linear_cross_entropy(Tensor x, Tensor weight, Tensor target, Tensor? bias=None, Tensor? ce_weight=None, SymInt ignore_index=-100, str reduction="mean", float label_smoothing=0., float? softcap=None, float lse_square_scale=0., float logit_scale=1., SymInt memory_budget=1073741824, bool skip_ignored=False) -> Tensor
+liger::varlen_attention(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens, SymInt max_seqlen, bool causal=True, SymInt? window=None, float? scale=None, Tensor? sinks=None, Tensor? padding=None) -> Tensor""",
+    )
+
+
+def traced(name, wanted=None, only_liger=False, **options):
+    """The calls in the forward and backward graphs that a compiler is handed."""
+    op, lines = OP[name], []
+
+    def describe(value):
+        if not isinstance(value, torch.fx.Node):
+            return repr(value)
+        example = value.meta["val"]
+        return f"{str(example.dtype).removeprefix('torch.')}{list(example.shape)}"
+
+    def compiler(graph, _):
+        lines.append("backward:" if lines else "forward:")
+        for node in graph.graph.nodes:
+            namespace = getattr(node.target, "namespace", None)
+            if only_liger and namespace == "liger":
+                lines.append(f"  {node.target}")
+            elif namespace and not only_liger:
+                lines.append(f"  {node.target}({', '.join(map(describe, node.args))})")
+        return make_boxed_func(graph)
+
+    torch.compiler.reset()
+    backend = aot_autograd(fw_compiler=compiler)
+    compiled = torch.compile(lambda **a: op.function(**a), backend=backend, fullgraph=True)
+    run(compiled, op.sample(Maker("cpu"), **options), wanted=wanted)
+    return "\n".join(lines)
+
+
+def test_graphs_of_rms_norm(reference):
+    assert_expected_inline(
+        traced("rms_norm"),
+        """\
+forward:
+  liger.rms_norm.default(float32[2, 5, 64], float32[64])
+backward:
+  liger.rms_norm_backward.default(float32[2, 5, 64], 3, float32[2, 5, 64], float32[64])""",
+    )
+
+
+def test_graphs_of_rms_norm_with_a_frozen_weight(reference):
+    assert_expected_inline(
+        traced("rms_norm", wanted=["x"]),
+        """\
+forward:
+  liger.rms_norm.default(float32[2, 5, 64], float32[64])
+backward:
+  liger.rms_norm_backward.default(float32[2, 5, 64], 1, float32[2, 5, 64], float32[64])""",
+    )
+
+
+def test_graphs_of_swiglu(reference):
+    assert_expected_inline(
+        traced("swiglu"),
+        """\
+forward:
+  liger.swiglu.default(float32[2, 5, 64], float32[2, 5, 64])
+backward:
+  liger.swiglu_backward.default(float32[2, 5, 64], 3, float32[2, 5, 64], float32[2, 5, 64])""",
+    )
+
+
+def test_graphs_of_rope(reference):
+    assert_expected_inline(
+        traced("rope", wanted=["q", "k"]),
+        """\
+forward:
+  liger.rope.default(float32[2, 4, 5, 16], float32[2, 2, 5, 16], float32[2, 5, 16], float32[2, 5, 16])
+backward:
+  liger.rope_backward.default(float32[2, 4, 5, 16], float32[2, 2, 5, 16], 3, float32[2, 4, 5, 16], float32[2, 2, 5, 16], float32[2, 5, 16], float32[2, 5, 16])""",
+    )
+
+
+def test_ops_in_the_graphs_of_cross_entropy(reference):
+    assert_expected_inline(
+        traced("cross_entropy", only_liger=True, weighted=False),
+        """\
+forward:
+  liger.cross_entropy_rows.default
+backward:
+  liger.cross_entropy_rows_backward.default""",
+    )
+
+
+def test_ops_in_the_graphs_of_the_fused_loss(reference):
+    def graphs(reduction):
+        name = "fused_linear_cross_entropy"
+        return traced(name, only_liger=True, weighted=False, reduction=reduction)
+
+    assert_expected_inline(
+        graphs("mean"),
+        """\
+forward:
+  liger.linear_cross_entropy_total.default
+backward:""",
+    )
+    assert_expected_inline(
+        graphs("none"),
+        """\
+forward:
+  liger.linear_cross_entropy_rows.default
+backward:
+  liger.linear_cross_entropy_rows_backward.default""",
+    )
+
+
+def messages(*names):
+    lines = []
+    for op in map(OP.get, names):
+        for bad in op.bad:
+            with pytest.raises(bad.error) as caught:
+                op.function(**bad.apply(op.sample(Maker("cpu"))))
+            lines.append(str(caught.value))
+    return "\n".join(lines)
+
+
+def test_error_messages():
+    assert_expected_inline(
+        messages("rms_norm", "rope", "swiglu", "embedding", "cross_entropy"),
+        """\
+rms_norm: x must be float16, bfloat16, float32 or float64, got torch.int64
+rms_norm: weight must have shape (64,) to match the last dimension of x, got (63,)
+rms_norm: casting_mode must be one of 'llama', 'gemma', 'none', got 'qwen'
+rope: q must be float16, bfloat16, float32 or float64, got torch.int64
+rope: k must match q (2, 4, 5, 16) in B, S and D of [B, H, S, D], got (1, 2, 5, 16)
+rope: sin must have shape (2, 5, 16) to match cos, got (2, 5, 14)
+rope: unsqueeze_dim must be one of 1, 2, got 3
+swiglu: gate must be float16, bfloat16, float32 or float64, got torch.int64
+swiglu: up must have shape (2, 5, 64) to match gate, got (1, 5, 64)
+embedding: weight must have shape [num_embeddings, dim], got (64,)
+embedding: indices must be int32 or int64, got torch.float32
+embedding: padding_idx must lie in [-11, 11), got 11
+cross_entropy: target must have shape (2, 5) to match the leading dimensions of logits, got (2, 4)
+cross_entropy: target must be int32 or int64, got torch.float32
+cross_entropy: weight must have shape (40,) to match the last dimension of logits, got (39,)
+cross_entropy: reduction must be one of 'none', 'sum', 'mean', got 'batchmean'
+cross_entropy: label_smoothing must lie in [0, 1], got 1.5
+cross_entropy: softcap must be positive and finite, or None, got 0.0
+cross_entropy: logits must be float16, bfloat16, float32 or float64, got torch.int64""",
+    )

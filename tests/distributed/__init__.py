@@ -1,0 +1,1 @@
+"""The ops under DTensor, FSDP and tensor parallelism."""

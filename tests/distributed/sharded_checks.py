@@ -1,0 +1,123 @@
+"""Running an op on DTensors in a rank, and judging it against the formula on whole tensors."""
+
+import functools
+
+import torch
+import torch.distributed as dist
+from support.checks import as_tuple, floating, run, tensors
+from support.inputs import Maker
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+
+import liger_ops.distributed  # noqa: F401
+from distributed.sharded_table import sharded_dims
+
+TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+def device_type():
+    return "cuda" if dist.get_backend() == "nccl" else "cpu"
+
+
+@functools.cache
+def mesh_of(*shape):
+    names = ("dp", "tp") if len(shape) == 2 else None
+    return init_device_mesh(device_type(), shape or (dist.get_world_size(),), mesh_dim_names=names)
+
+
+class Traffic(CommDebugMode):
+    """Also keeps each functional collective's name and the number of elements put into it."""
+
+    def __init__(self):
+        super().__init__()
+        self.sent = []
+
+    def __enter__(self):
+        super().__enter__()
+        # Its hooks on every module would make a patched model run its stock code.
+        self.advanced_module_tracker.__exit__()
+        return self
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        before = self.get_total_counts()
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if self.get_total_counts() > before:
+            size = args[0].numel() if isinstance(args[0], torch.Tensor) else None
+            self.sent.append((func.name().split("::")[1], size))
+        return result
+
+
+def spread(x, mesh, placements):
+    """As a DTensor whose shards keep x's order of dimensions in memory."""
+    local = distribute_tensor(x.detach(), mesh, placements, src_data_rank=None).to_local()
+    order = sorted(range(x.dim()), key=x.stride, reverse=True)
+    local = local.permute(order).contiguous().permute([order.index(d) for d in range(x.dim())])
+    return DTensor.from_local(local, mesh, placements, shape=x.shape, stride=x.stride())
+
+
+def distribute(op, arguments, layouts, mesh, plain=()):
+    """A layout for each dimension of the mesh: a name, or the sharded dimension by argument."""
+    dims = [x if isinstance(x, dict) else sharded_dims(op, arguments, x) for x in layouts]
+    placed = {
+        name: spread(x, mesh, [Shard(d[name]) if name in d else Replicate() for d in dims])
+        for name, x in tensors(arguments).items()
+        if name not in plain
+    }
+    return {**arguments, **placed}
+
+
+def whole(x):
+    if not isinstance(x, DTensor):
+        return x
+    if x.is_complex():  # Not every collective takes complex numbers.
+        local, shape = torch.view_as_real(x.to_local().resolve_conj()), (*x.shape, 2)
+        strides = torch.empty(shape, device="meta").stride()
+        parts = DTensor.from_local(local, x.device_mesh, x.placements, shape=shape, stride=strides)
+        return torch.view_as_complex(parts.full_tensor().contiguous() + 0)
+    return x.full_tensor()
+
+
+def assert_close(actual, expected, what, tolerance):
+    actual = whole(actual.detach())
+    scale = max(expected.abs().max().item(), 1e-2) if expected.numel() else 1.0
+    torch.testing.assert_close(
+        actual, expected, rtol=0, atol=tolerance * scale, msg=lambda text: f"{what}: {text}"
+    )
+
+
+def variant(op, index):
+    """Each option's n-th value, at the first two widths."""
+    options = {name: values[index % len(values)] for name, values in op.options.items()}
+    return {**options, "width": op.options["width"][index % 2]}
+
+
+def compare(op, arguments, layouts, mesh=None, wanted=None, plain=(), function=None):
+    """Asserts that results and gradients are the formula's. Returns them, and the collectives."""
+    mesh = mesh or mesh_of()
+    wanted = [n for n in floating(arguments) if n not in plain] if wanted is None else wanted
+    upstream = Maker(device_type(), seed=1).upstream(as_tuple(op.formula(**arguments)))
+    expected = run(op.formula, arguments, upstream, wanted)
+    placed = distribute(op, arguments, layouts, mesh, plain)
+    for name in wanted:
+        placed[name].requires_grad_()
+    # A dispatch mode would keep Dynamo from compiling.
+    traffic = Traffic()
+    with traffic if function is None else torch.enable_grad():
+        results = as_tuple((function or op.function)(**placed))
+        actual = {f"result {i}": y for i, y in enumerate(results)}
+        live = [(y, g) for y, g in zip(results, upstream, strict=True) if y.requires_grad]
+        if wanted:
+            given = [
+                spread(g, mesh, [Replicate() if p.is_partial() else p for p in y.placements])
+                for y, g in live
+            ]
+            found = torch.autograd.grad([y for y, _ in live], [placed[n] for n in wanted], given)
+            actual.update({f"gradient of {n}": g for n, g in zip(wanted, found, strict=True)})
+    assert actual.keys() == expected.keys()
+    tolerance = max(TOLERANCE.get(x.dtype, 0) for x in tensors(arguments).values())
+    shapes = {n: tuple(x.shape) if torch.is_tensor(x) else x for n, x in arguments.items()}
+    for name, value in actual.items():
+        assert isinstance(value, DTensor), name
+        assert_close(value, expected[name], f"{op.name}{shapes} {layouts}: {name}", tolerance)
+    return actual, traffic.sent

@@ -1,0 +1,1 @@
+"""The Triton kernels: their plans, their launches and the devices they serve."""

@@ -1,0 +1,159 @@
+"""Cross entropy of rows of logits and its gradient, in PyTorch, for both losses to share."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..core.precision import compute_dtype
+from .labels import kept_rows
+
+
+class LossOptions(NamedTuple):
+    classes: int
+    class_weight: Tensor | None
+    ignore_index: int
+    label_smoothing: float
+    softcap: float | None
+    logit_scale: float = 1.0
+
+
+class RowStats(NamedTuple):
+    """One value for each row; 0 where the row is ignored."""
+
+    losses: Tensor
+    lse: Tensor
+    # What rounding took from lse. Without it, probabilities lose digits as the logits grow.
+    lse_low: Tensor
+
+    @classmethod
+    def empty(cls, target: Tensor, dtype: torch.dtype) -> "RowStats":
+        return cls(*(target.new_empty(target.shape, dtype=dtype) for _ in cls._fields))
+
+
+class RowGrads(NamedTuple):
+    """All that the gradient of a row's logits depends on, besides them and the target."""
+
+    grad_losses: Tensor
+    grad_lse: Tensor | None
+    lse: Tensor
+    lse_low: Tensor
+
+    @classmethod
+    def of_total(
+        cls, stats: RowStats, scales: tuple[Tensor, Tensor], lse_square_scale: float
+    ) -> "RowGrads":
+        """For `scales[0] * sum(losses) + scales[1] * lse_square_scale * sum(lse ** 2)`."""
+        grad_lse = stats.lse * (2 * lse_square_scale * scales[1]) if lse_square_scale else None
+        return cls(scales[0].expand(stats.lse.shape), grad_lse, stats.lse, stats.lse_low)
+
+
+def pick(values: Tensor, target: Tensor) -> Tensor:
+    """`values[target]`, where a negative index is an error too."""
+    if not values.requires_grad:
+        return values.index_select(0, target.flatten()).view(target.shape)
+    # index_select's gradient is summed in no fixed order. This one is serial, hence the float64.
+    return F.embedding(target, values.double()[:, None]).squeeze(-1).to(values.dtype)
+
+
+def scores(logits: Tensor, kept: Tensor, options: LossOptions) -> Tensor:
+    """The logits as the softmax sees them. Those of ignored rows are dropped, even if NaN."""
+    z = torch.where(kept[..., None], logits, 0).to(compute_dtype(logits))
+    if options.logit_scale != 1:
+        z = z * options.logit_scale
+    if options.softcap is not None:
+        z = options.softcap * torch.tanh(z / options.softcap)
+    return z
+
+
+def statistics(logits: Tensor, target: Tensor, options: LossOptions) -> RowStats:
+    kept = kept_rows(target, options.ignore_index)
+    safe = torch.where(kept, target, 0).long()
+    z = scores(logits, kept, options)
+    log_probs = z.log_softmax(-1)
+    losses = -log_probs.gather(-1, safe[..., None]).squeeze(-1)
+    weight = None if options.class_weight is None else options.class_weight.to(z.dtype)
+    if weight is not None:
+        losses = losses * pick(weight, safe)
+    if options.label_smoothing:
+        spread = -(log_probs if weight is None else log_probs * weight).mean(-1)
+        losses = (1 - options.label_smoothing) * losses + options.label_smoothing * spread
+    lse = z.logsumexp(-1)
+    lse_low = (z.detach() - lse.detach()[..., None]).logsumexp(-1)
+    return RowStats(*(torch.where(kept, value, 0) for value in (losses, lse, lse_low)))
+
+
+def logit_gradient(
+    logits: Tensor, target: Tensor, rows: RowGrads, options: LossOptions, first_class: int
+) -> Tensor:
+    """The gradient of `[N, C]` logits that are the classes from `first_class` on."""
+    kept = kept_rows(target, options.ignore_index)
+    z = scores(logits, kept, options)
+    classes = torch.arange(first_class, first_class + z.shape[1], device=z.device)
+    weight = z.new_ones(options.classes) if options.class_weight is None else options.class_weight
+    weight, smoothing = weight.to(z.dtype), options.label_smoothing
+    hit = rows.grad_losses * (1 - smoothing) * pick(weight, torch.where(kept, target, 0))
+    spread = rows.grad_losses * (smoothing / options.classes)
+    mass = hit + spread * weight.sum()
+    if rows.grad_lse is not None:
+        mass = mass + rows.grad_lse
+    grad = (z - rows.lse[:, None]).sub_(rows.lse_low[:, None]).exp_().mul_(mass[:, None])
+    grad -= torch.where(classes == target[:, None], hit[:, None], 0)
+    if smoothing:
+        grad -= spread[:, None] * weight[classes]
+    if options.softcap is not None:
+        grad *= 1 - (z / options.softcap).square()
+    return grad.mul_(options.logit_scale).masked_fill_(~kept[:, None], 0)
+
+
+def class_weight_gradient(
+    logits: Tensor, target: Tensor, rows: RowGrads, options: LossOptions
+) -> Tensor:
+    """The gradient of the class weights from `[N, V]` logits."""
+    kept = kept_rows(target, options.ignore_index)
+    safe = torch.where(kept, target, 0).long()
+    surprise = -scores(logits, kept, options).log_softmax(-1)
+    grad = torch.where(kept, rows.grad_losses, 0)[:, None]
+    hit = surprise.gather(1, safe[:, None]) * grad * (1 - options.label_smoothing)
+    # Unlike index_add, this sums in the same order on every run.
+    summed = torch.ops.aten.embedding_dense_backward(hit.double(), safe, options.classes, -1, False)
+    total = summed[:, 0].to(hit.dtype)
+    if options.label_smoothing:
+        total += (surprise * grad).sum(0) * (options.label_smoothing / options.classes)
+    return total
+
+
+class RowMath:
+    """What the chunked loss head does to a block of logits. Kernels override it."""
+
+    # The block and the temporaries of the functions above, in units of one computed value.
+    temporaries = 6
+
+    def forward(
+        self, stats: RowStats, logits: Tensor, target: Tensor, options: LossOptions
+    ) -> None:
+        for result, value in zip(stats, statistics(logits, target, options), strict=True):
+            result.copy_(value)
+
+    def backward_(
+        self, logits: Tensor, target: Tensor, rows: RowGrads, options: LossOptions, first_class: int
+    ) -> None:
+        """Turns the block, which is scratch memory, into its gradient."""
+        logits.copy_(logit_gradient(logits, target, rows, options, first_class))
+
+    def forward_backward_(
+        self,
+        stats: RowStats,
+        logits: Tensor,
+        target: Tensor,
+        options: LossOptions,
+        scales: tuple[Tensor, Tensor],
+        lse_square_scale: float,
+        may_scale_rows: bool,
+    ) -> Tensor | None:
+        """If allowed, it may return scales that the block's rows are yet to be multiplied by."""
+        self.forward(stats, logits, target, options)
+        rows = RowGrads.of_total(stats, scales, lse_square_scale)
+        self.backward_(logits, target, rows, options, 0)
+        return None
