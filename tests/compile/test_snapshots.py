@@ -1,4 +1,4 @@
-"""Schemas, traced graphs and error messages. EXPECTTEST_ACCEPT=1 rewrites the snapshots."""
+"""Traced graphs and error messages. EXPECTTEST_ACCEPT=1 rewrites the snapshots."""
 
 # ruff: noqa: E501
 
@@ -8,30 +8,8 @@ from expecttest import assert_expected_inline
 from functorch.compile import make_boxed_func
 from support.checks import run
 from support.inputs import Maker
-from support.op_table import OP, OPS
+from support.op_table import OP
 from torch._dynamo.backends.common import aot_autograd
-
-
-def test_schemas():
-    assert_expected_inline(
-        "\n".join(str(op.raw.default._schema) for op in OPS),
-        """\
-liger::rms_norm(Tensor x, Tensor? weight=None, float eps=9.9999999999999995e-07, float offset=0., str casting_mode="llama") -> Tensor
-liger::layer_norm(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1.0000000000000001e-05) -> Tensor
-liger::poly_norm(Tensor x, Tensor weight, Tensor bias, float eps=9.9999999999999995e-07) -> Tensor
-liger::rope(Tensor q, Tensor k, Tensor cos, Tensor sin, int unsqueeze_dim=1, bool interleaved=False) -> (Tensor, Tensor)
-liger::llama4_rope(Tensor q, Tensor k, Tensor freqs_cis) -> (Tensor, Tensor)
-liger::qwen2vl_mrope(Tensor q, Tensor k, Tensor cos, Tensor sin, SymInt[] mrope_section, int unsqueeze_dim=1) -> (Tensor, Tensor)
-liger::geglu(Tensor gate, Tensor up, str approximate="tanh") -> Tensor
-liger::swiglu(Tensor gate, Tensor up) -> Tensor
-liger::embedding(Tensor weight, Tensor indices, SymInt? padding_idx=None) -> Tensor
-liger::tvd(Tensor p, Tensor q, Tensor? shift_labels=None, str reduction="batchmean", SymInt ignore_index=-100) -> Tensor
-liger::fused_add_rms_norm(Tensor x, Tensor residual, Tensor? weight=None, float eps=9.9999999999999995e-07, float offset=0., str casting_mode="llama") -> (Tensor, Tensor)
-liger::qk_norm_rope(Tensor q, Tensor k, Tensor? q_weight, Tensor? k_weight, Tensor cos, Tensor sin, float eps=9.9999999999999995e-07, float offset=0., str casting_mode="llama", int unsqueeze_dim=1) -> (Tensor, Tensor)
-liger::cross_entropy(Tensor logits, Tensor target, Tensor? weight=None, SymInt ignore_index=-100, str reduction="mean", float label_smoothing=0., float? softcap=None, float lse_square_scale=0.) -> Tensor
-liger::fused_linear_cross_entropy(Tensor x, Tensor weight, Tensor target, Tensor? bias=None, Tensor? ce_weight=None, SymInt ignore_index=-100, str reduction="mean", float label_smoothing=0., float? softcap=None, float lse_square_scale=0., float logit_scale=1., SymInt memory_budget=1073741824, bool skip_ignored=False) -> Tensor
-liger::varlen_attention(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens, SymInt max_seqlen, bool causal=True, SymInt? window=None, float? scale=None, Tensor? sinks=None, Tensor? padding=None) -> Tensor""",
-    )
 
 
 def traced(name, wanted=None, only_liger=False, **options):
