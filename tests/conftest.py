@@ -8,15 +8,16 @@ import gc
 import logging
 import os
 import shutil
-import sys
 import tempfile
 from functools import partial
 
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
+from support import interpreter, quick
 
 HAS_GPU = torch.cuda.is_available()
+USED_QUICK_ENTRIES = pytest.StashKey[set]()
 
 # Triton reads this when a kernel is defined, so it must precede any import of Triton.
 if not HAS_GPU:
@@ -52,7 +53,6 @@ def pytest_configure(config):
 
     # Probing the CPU's vector instructions takes 15 s with a cold cache, and tests nothing of ours.
     inductor.cpp.vec_isa_ok = False
-    config.addinivalue_line("markers", "gpu: needs a CUDA GPU, and is skipped without one")
     # Triton 3.6's interpreter gives this on every loop.
     config.addinivalue_line("filterwarnings", "ignore:Conversion of an array:DeprecationWarning")
     if hasattr(config, "workerinput"):
@@ -64,10 +64,23 @@ def pytest_configure(config):
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
 
 
-def pytest_collection_modifyitems(items):
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
+def pytest_collection_modifyitems(config, items):
+    used = config.stash[USED_QUICK_ENTRIES] = set()
     for item in items:
         if not HAS_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+        if entries := quick.entries_that_select(item):
+            item.add_marker(pytest.mark.quick)
+            used.update(entries)
+
+
+@pytest.fixture
+def used_quick_entries(pytestconfig):
+    """The entries of `quick.QUICK` that select a test of the whole suite."""
+    if any(map(pytestconfig.getoption, ("file_or_dir", "ignore", "ignore_glob", "lf"))):
+        pytest.skip("only a part of the suite was collected")
+    return pytestconfig.stash[USED_QUICK_ENTRIES]
 
 
 @pytest.fixture(scope="session")
@@ -87,11 +100,23 @@ def reference():
 
 @pytest.fixture
 def kernels(device):
-    """Skip this test unless tensors on `device` run the Triton kernels."""
+    """Tensors on `device` run the Triton kernels during this test."""
     import liger_ops
 
-    if liger_ops.implementation(device) == "reference":
-        pytest.skip("Triton is not installed, or its interpreter is turned off")
+    triton = pytest.importorskip("triton")
+    if not (HAS_GPU or triton.knobs.runtime.interpret):
+        pytest.skip("there is no GPU, and Triton's interpreter is turned off")
+    # Only the environment may skip the test. A library that has lost its kernels fails it.
+    with liger_ops.use_reference(False):
+        assert liger_ops.implementation(device) != "reference"
+        yield
+
+
+@pytest.fixture
+def interpreted(kernels):
+    """CPU tensors run the kernels in Triton's interpreter during this test."""
+    if not pytest.importorskip("triton").knobs.runtime.interpret:
+        pytest.skip("needs Triton's interpreter, which is off")
 
 
 @pytest.fixture(params=["reference", "kernels"])
@@ -103,7 +128,7 @@ def backend(request):
 
 @pytest.fixture
 def without_inductor(monkeypatch):
-    """For `compile=True`, whose patched classes hold the compiled functions."""
+    """Makes `patch(compile=True)` use aot_eager, in new classes that hold no Inductor code."""
     compile_ = partial(torch.compile, backend="aot_eager")
     monkeypatch.setattr(torch, "compile", lambda f, options, **rest: compile_(f, **rest))
     monkeypatch.setattr("liger_ops.hf.classes._subclasses", {})
@@ -111,29 +136,7 @@ def without_inductor(monkeypatch):
 
 @pytest.fixture(scope="session", autouse=True)
 def _quicker_interpreter():
-    """The interpreter patches all of triton.language again on each call of a helper function.
-
-    That is most of its time, and once for each module in a launch has the same effect.
-    """
-    interpreter = sys.modules.get("triton.runtime.interpreter")
-    if not hasattr(interpreter, "_patch_lang"):
-        yield
-        return
-    patch, launch, scopes = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
-
-    def patch_once(function):
-        if function.__module__ not in scopes:
-            scopes[function.__module__] = patch(function)
-        return scopes[function.__module__]
-
-    def launch_afresh(*args, **kwargs):
-        scopes.clear()
-        return launch(*args, **kwargs)
-
-    with pytest.MonkeyPatch.context() as monkeypatch:
-        monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
-        monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
-        yield
+    interpreter.speed_up()
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """The README and the docs: their samples and commands run, and their links lead somewhere."""
 
+import itertools
 import os
 import re
 import shlex
@@ -15,15 +16,19 @@ import liger_ops
 from liger_ops.__main__ import main
 
 # Commands whose tests are beside the code that they exercise.
-RUN_ELSEWHERE = {
-    "python -m liger_ops demo": "test_cli.py",
-    "python examples/loss_curve.py": "test_bench_steps.py",
-    "python examples/finetune.py": "test_bench_finetune.py",
-    "torchrun": "test_sharded_training.py",
-    "python -m hf.table": "hf/test_families.py",
-}
+RUN_ELSEWHERE = (
+    "python -m liger_ops demo",
+    "python examples/loss_curve.py",
+    "python examples/finetune.py",
+    "torchrun",
+    "python -m hf.table",
+)
+WITH_SAMPLES = [page for page in PAGES if "python" in dict(blocks(page))]
 
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+def test_every_block_is_python_or_shell():
+    """A block in any other language would go untested."""
+    assert {language for page in PAGES for language, _ in blocks(page)} == {"python", "sh"}
 
 
 def run_samples(page, environment=()):
@@ -31,7 +36,6 @@ def run_samples(page, environment=()):
     os.environ.update(environment)
     names, lacking = {"__name__": "sample"}, False
     for language, code in blocks(page):
-        assert language in ("python", "sh"), f"a block of {language!r} would go untested"
         if "import trl" in code and find_spec("trl") is None:
             lacking = True
         elif language == "python":
@@ -40,7 +44,7 @@ def run_samples(page, environment=()):
         pytest.skip("the sample for TRL needs it installed; the others ran")
 
 
-@each_page
+@pytest.mark.parametrize("page", WITH_SAMPLES, ids=lambda page: page.name)
 def test_samples_run(page):
     if page.name == "distributed.md":
         with Ranks(2) as ranks:
@@ -56,17 +60,29 @@ def check_install(words):
         assert re.search(rf"^{extra} = \[", project, re.MULTILINE), extra
 
 
+def check_pytest(words, config):
+    """Each word must be a known option, a marker after -m, or a path of tests."""
+    markers = [line.partition(":")[0] for line in config.getini("markers")]
+    for before, word in itertools.pairwise(words):
+        if before == "-m":
+            assert word in markers
+        elif before == "-n":
+            assert word.isdigit() or word == "auto"
+        else:
+            assert word in ("-m", "-n") or (ROOT / word).exists(), word
+
+
 @pytest.mark.parametrize("command", commands())
-def test_commands_work(command, tmp_path, monkeypatch, capsys):
+def test_commands_work(command, tmp_path, monkeypatch, capsys, pytestconfig):
     words = shlex.split(command)
     monkeypatch.chdir(tmp_path)
     if start := next(filter(command.startswith, RUN_ELSEWHERE), None):
-        source = (ROOT / "tests" / RUN_ELSEWHERE[start]).read_text(encoding="utf-8")
-        assert f'documented("{start}")' in source
+        sources = (path.read_text(encoding="utf-8") for path in ROOT.glob("tests/**/test_*.py"))
+        assert any(f'documented("{start}")' in source for source in sources)
     elif command.startswith("pip install"):
         check_install(words)
     elif words[0] == "pytest":
-        assert all((ROOT / word).is_file() for word in words if word.endswith(".py"))
+        check_pytest(words, pytestconfig)
     elif command.startswith("python -m liger_ops bench") and "--load" not in words:
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         assert main(words[3:]) == 2 and "timing needs a CUDA GPU" in capsys.readouterr().err
@@ -82,10 +98,14 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@each_page
-def test_relative_links_resolve(page):
+def relative_links(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+    return re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose)
+
+
+@pytest.mark.parametrize("page", list(filter(relative_links, PAGES)), ids=lambda page: page.name)
+def test_relative_links_resolve(page):
+    for path, anchor in relative_links(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"

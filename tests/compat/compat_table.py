@@ -7,8 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from support import formulas
-from support.op_table import OP
+from support.op_table import OP, formulas
 
 from liger_ops import compat
 

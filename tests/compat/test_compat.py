@@ -1,11 +1,12 @@
 """liger-kernel's names, against eager formulas."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support.checks import check, run, runnable
 from support.inputs import Maker
-from support.op_table import Op
 
 from compat.compat_table import (
     ADAPTERS,
@@ -21,7 +22,7 @@ from liger_ops import compat
 
 
 def meets_the_bound(call, function, formula, arguments, **options):
-    record = Op(call.name, None, {}, ())
+    record = SimpleNamespace(name=call.name, rounds_like=None, class_weights=None)
     return check(record, arguments, function=function, formula=formula, **options)
 
 

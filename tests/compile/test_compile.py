@@ -4,18 +4,12 @@ import pytest
 import torch
 from support.checks import as_tuple, floating, judge, run, with_grad
 from support.inputs import Maker
-from support.op_table import OP, OPS, each_op
+from support.op_table import GROUPS, each_op
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._pytree import tree_leaves
 
 # Dynamo gives equal sizes one symbol, so the first two differ from every other size in a sample.
 SIZES = [(7, 9), (3, 5), (2, 16)]
-FAMILIES = {
-    "norms": [op for op in OPS if op.name.endswith("norm")],
-    "rotary": [op for op in OPS if op.rotary],
-    "losses": [OP["tvd"], OP["cross_entropy"], OP["fused_linear_cross_entropy"]],
-}
-FAMILIES["others"] = [op for op in OPS if not any(op in ops for ops in FAMILIES.values())]
 
 
 @pytest.fixture(autouse=True)
@@ -24,9 +18,9 @@ def _fresh_dynamo():
 
 
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_inductor_meets_the_error_bound_in_one_graph(family, dynamic, kernels, device):
-    ops = FAMILIES[family]
+@pytest.mark.parametrize("group", GROUPS)
+def test_inductor_meets_the_error_bound_in_one_graph(group, dynamic, kernels, device):
+    ops = GROUPS[group]
     functions = [op.function for op in ops]
     counter = CompileCounterWithBackend("inductor")
 
@@ -55,22 +49,7 @@ def test_automatic_dynamic_shapes_recompile_once(op, reference):
     """By default Dynamo starts static, and makes a size dynamic when it first changes."""
     counter = CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(lambda **a: op.raw(**a), backend=counter, fullgraph=True)
-    options = {name: values[1] for name, values in op.options.items()}
     for batch, seq in [(2, 5), *SIZES, (33, 257)]:
-        arguments = op.sample(Maker("cpu"), batch, seq, **options)
+        arguments = op.sample(Maker("cpu"), batch, seq, **op.variant(1))
         torch.testing.assert_close(run(compiled, arguments), run(op.function, arguments))
     assert counter.frame_count == 2
-
-
-@each_op()
-def test_export_keeps_the_op(op, reference):
-    arguments = op.sample(Maker("cpu"))
-
-    class Model(torch.nn.Module):
-        def forward(self, inputs):
-            return op.function(**{**arguments, **inputs})
-
-    inputs = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
-    program = torch.export.export(Model(), (inputs,))
-    assert f"torch.ops.liger.{op.name}" in program.graph_module.code
-    torch.testing.assert_close(program.module()(inputs), op.function(**arguments))

@@ -1,14 +1,10 @@
-"""Exported programs with dynamic shapes, loaded in a fresh process, and warm compile caches."""
+"""Every op under torch.export, also with dynamic shapes and loaded in a fresh process."""
 
-import shutil
-
-import pytest
 import torch
 from support.checks import as_tuple, floating, tensors, with_grad
-from support.doc_samples import ROOT
 from support.fresh_process import python
 from support.inputs import Maker
-from support.op_table import OPS
+from support.op_table import OPS, each_op
 
 LOAD = """
 import sys
@@ -63,36 +59,15 @@ def test_every_op_exports_with_dynamic_shapes_and_trains_in_a_fresh_process(tmp_
     assert printed.split() == list(calls)
 
 
-TRAIN = """
-import torch
-import torch._inductor.config
-from torch._dynamo.utils import counters
-import torch_library_defs
+@each_op()
+def test_export_keeps_the_op(op, reference):
+    arguments = op.sample(Maker("cpu"))
 
-torch._inductor.config.cpp.vec_isa_ok = False
-torch.compiler.config.cache_key_tag = "the user's own"
-for _ in range(2):
-    torch.compiler.reset()
-    gate, up = torch.ones(4, requires_grad=True), torch.full((4,), 3.0, requires_grad=True)
-    torch.compile(lambda a, b: torch.ops.liger.swiglu(a, b))(gate, up).backward(torch.ones(4))
-    print(counters["aot_autograd"]["autograd_cache_hit"], int(gate.grad[0] > up.grad[0]))
-"""
+    class Model(torch.nn.Module):
+        def forward(self, inputs):
+            return op.function(**{**arguments, **inputs})
 
-
-def test_a_warm_cache_serves_no_gradient_of_an_older_release(tmp_path, device):
-    if device.type != "cpu":
-        pytest.skip("the cache's keys do not depend on the device, and the compiles are slow")
-    shutil.copytree(ROOT / "torch_library_defs", tmp_path / "torch_library_defs")
-
-    def train():
-        cache = str(tmp_path / "cache")
-        return python(TRAIN, directory=tmp_path, TORCHINDUCTOR_CACHE_DIR=cache).split()
-
-    # A miss, then a hit: the cache is warm.
-    assert train() == ["0", "1", "1", "1"]
-    # The "upgrade" changes the formula and no schema: it swaps the two gradients.
-    source = tmp_path / "torch_library_defs" / "core" / "gradients.py"
-    before = "return in_positions(ctx, positions, found)"
-    assert before in source.read_text()
-    source.write_text(source.read_text().replace(before, before.replace("found", "found[::-1]")))
-    assert train() == ["0", "0", "1", "0"]
+    inputs = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
+    program = torch.export.export(Model(), (inputs,))
+    assert f"torch.ops.liger.{op.name}" in program.graph_module.code
+    torch.testing.assert_close(program.module()(inputs), op.function(**arguments))

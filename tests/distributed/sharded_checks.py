@@ -11,7 +11,6 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.distributed.tensor.debug import CommDebugMode
 
 import liger_ops.distributed  # noqa: F401
-from distributed.sharded_table import sharded_dims
 
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -27,7 +26,7 @@ def mesh_of(*shape):
 
 
 class Traffic(CommDebugMode):
-    """Also keeps each functional collective's name and the number of elements put into it."""
+    """Counts collectives. `sent` lists each functional one's name and its input's size."""
 
     def __init__(self):
         super().__init__()
@@ -56,9 +55,19 @@ def spread(x, mesh, placements):
     return DTensor.from_local(local, mesh, placements, shape=x.shape, stride=x.stride())
 
 
-def distribute(op, arguments, layouts, mesh, plain=()):
-    """A layout for each dimension of the mesh: a name, or the sharded dimension by argument."""
-    dims = [x if isinstance(x, dict) else sharded_dims(op, arguments, x) for x in layouts]
+def sample(op, index=0, batch=3, seq=5, dtype=torch.float64, layout="contiguous", **options):
+    """The op's variant `index`, at one of its first two widths. Two ranks split it unevenly."""
+    options = {**op.variant(index), "width": op.options["width"][index % 2], **options}
+    return op.sample(Maker("cpu", dtype, layouts=[layout]), batch, seq, **options)
+
+
+def distribute(op, arguments, shardings, mesh, plain=()):
+    """The arguments with every tensor as a DTensor, except those named in `plain`.
+
+    `shardings` has an entry for each dimension of the mesh: the name of one in the op's record,
+    or a dict of the dimension to shard in each argument that is not replicated.
+    """
+    dims = [x if isinstance(x, dict) else op.sharded_dims(x, arguments) for x in shardings]
     placed = {
         name: spread(x, mesh, [Shard(d[name]) if name in d else Replicate() for d in dims])
         for name, x in tensors(arguments).items()
@@ -86,19 +95,13 @@ def assert_close(actual, expected, what, tolerance):
     )
 
 
-def variant(op, index):
-    """Each option's n-th value, at the first two widths."""
-    options = {name: values[index % len(values)] for name, values in op.options.items()}
-    return {**options, "width": op.options["width"][index % 2]}
-
-
-def compare(op, arguments, layouts, mesh=None, wanted=None, plain=(), function=None):
+def compare(op, arguments, shardings, mesh=None, wanted=None, plain=(), function=None):
     """Asserts that results and gradients are the formula's. Returns them, and the collectives."""
     mesh = mesh or mesh_of()
     wanted = [n for n in floating(arguments) if n not in plain] if wanted is None else wanted
     upstream = Maker(device_type(), seed=1).upstream(as_tuple(op.formula(**arguments)))
     expected = run(op.formula, arguments, upstream, wanted)
-    placed = distribute(op, arguments, layouts, mesh, plain)
+    placed = distribute(op, arguments, shardings, mesh, plain)
     for name in wanted:
         placed[name].requires_grad_()
     # A dispatch mode would keep Dynamo from compiling.
@@ -119,5 +122,5 @@ def compare(op, arguments, layouts, mesh=None, wanted=None, plain=(), function=N
     shapes = {n: tuple(x.shape) if torch.is_tensor(x) else x for n, x in arguments.items()}
     for name, value in actual.items():
         assert isinstance(value, DTensor), name
-        assert_close(value, expected[name], f"{op.name}{shapes} {layouts}: {name}", tolerance)
+        assert_close(value, expected[name], f"{op.name}{shapes} {shardings}: {name}", tolerance)
     return actual, traffic.sent

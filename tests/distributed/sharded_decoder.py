@@ -5,7 +5,7 @@ import copy
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support import formulas
+from support.op_table import formulas
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
@@ -93,9 +93,10 @@ def batch():
 
 
 def assert_trains_alike(model, loss_of, twin, twin_loss_of, data=None, watch=None):
-    """Two steps of SGD, the second under `watch`. Ranks of the mesh `data` share out the batch.
+    """Asserts that two steps of SGD give `model` the losses and gradients of its unsharded `twin`.
 
-    `loss_of(tokens, labels)` is a sum over tokens.
+    `loss_of(tokens, labels)` is a sum over tokens. The ranks of the mesh `data` share out the
+    batch, and the model's second step runs inside the context manager `watch`.
     """
     ranks, rank = (1, 0) if data is None else (data.size(), data.get_local_rank())
     for step in range(2):

@@ -8,58 +8,32 @@ import torch
 import torch.distributed as dist
 from functorch.compile import make_boxed_func
 from support.checks import floating, run, tensors
-from support.inputs import Maker
 from support.op_table import OP, each_op
 from support.ranks import Ranks
 from torch._dynamo.backends.common import aot_autograd
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import liger_ops
-from distributed.sharded_checks import assert_close, compare, distribute, mesh_of, spread, variant
-from distributed.sharded_table import LAYOUTS, TESTED_UNDER_DTENSOR
-from torch_library_defs.losses.linear_cross_entropy import loss_lse_and_predictions
+from distributed.sharded_checks import assert_close, compare, distribute, mesh_of, sample, spread
 
 HEAD = OP["fused_linear_cross_entropy"]
-LOSSES = ("tvd", "cross_entropy", HEAD.name)
-ROTARY = [name for name, op in OP.items() if op.rotary]
-MAY_BE_PLAIN = ("cos", "sin", "freqs_cis", "indices", "target", "shift_labels", "ce_weight")
+REPLICATED = {}
 
 
-@pytest.fixture(scope="module")
-def two():
-    with Ranks(2) as ranks:
-        yield ranks
+def last_sharding(op):
+    return list(op.shardings)[-1]
 
 
-def sample(op, index=0, batch=3, seq=5, dtype=torch.float64, memory="contiguous", **options):
-    """Three rows of five tokens split unevenly over two ranks."""
-    maker = Maker("cpu", dtype, layouts=[memory])
-    return op.sample(maker, batch, seq, **{**variant(op, index), **options})
-
-
-def test_every_op_is_in_the_table():
-    assert OP.keys() == TESTED_UNDER_DTENSOR
-
-
-def scalars_summed(op, arguments, layout, trains_class_weights=True):
-    """The loss, and for a mean what it is divided by."""
-    reduction = arguments.get("reduction", "none")
-    if reduction in ("none", "sum"):
-        return int(reduction == "sum")
-    if op.name == "tvd":
-        return 3 if layout == "batch" and arguments["shift_labels"] is not None else 1
-    return 2 if arguments[op.class_weights] is None else 3 + trains_class_weights
-
-
-def check_layouts(name):
+def check_shardings(name):
     op = OP[name]
-    for layout, index in itertools.product(LAYOUTS[name], range(5)):
+    for sharding, index in itertools.product(op.shardings, range(5)):
         arguments = sample(op, index)
-        found, sent = compare(op, arguments, [layout])
-        if layout == "vocabulary":
+        found, sent = compare(op, arguments, [sharding])
+        if sharding == "vocabulary":  # test_sharded_head.py counts its collectives
             continue
-        assert sent == [("all_reduce", 1)] * scalars_summed(op, arguments, layout), (layout, index)
-        if layout != "columns" and "gradient of weight" in found:
+        scalars = op.all_reduces(arguments, sharding, trains_class_weights=True)
+        assert sent == [("all_reduce", 1)] * scalars, (sharding, index)
+        if "gradient of weight" in found and "weight" not in op.sharded_dims(sharding, arguments):
             assert found["gradient of weight"].placements == (Partial(),)
         placement = found["result 0"].placements[0]
         assert placement.is_shard() if found["result 0"].dim() else placement.is_replicate()
@@ -67,16 +41,17 @@ def check_layouts(name):
 
 @each_op()
 def test_uneven_shards_need_no_communication_but_for_scalars(op, two):
-    two.run(check_layouts, op.name)
+    two.run(check_shardings, op.name)
 
 
 def check_empty_and_frozen(name):
     op = OP[name]
-    for layout in LAYOUTS[name]:
-        compare(op, sample(op, batch=1, seq=1), [layout])
+    for sharding in op.shardings:
+        compare(op, sample(op, batch=1, seq=1), [sharding])
     for wanted in ([], *([one] for one in floating(sample(op)))):
-        compare(op, sample(op), [LAYOUTS[name][-1]], wanted=wanted)
-    assert compare(op, sample(op), ["replicated"])[1] == []
+        compare(op, sample(op), [last_sharding(op)], wanted=wanted)
+    _, sent = compare(op, sample(op), [REPLICATED])
+    assert sent == []
 
 
 @each_op()
@@ -84,7 +59,7 @@ def test_empty_shards_frozen_inputs_and_replicas(op, two):
     two.run(check_empty_and_frozen, op.name)
 
 
-def check_other_layouts(name):
+def check_other_shardings(name):
     op = OP[name]
     arguments = sample(op)
     for key, x in tensors(arguments).items():
@@ -94,7 +69,7 @@ def check_other_layouts(name):
 
 @each_op()
 def test_any_other_layout_is_resharded(op, two):
-    two.run(check_other_layouts, op.name)
+    two.run(check_other_shardings, op.name)
 
 
 def check_heads_of_one_group():
@@ -121,21 +96,21 @@ def test_partial_inputs_are_summed_first(two):
     two.run(check_partial_inputs)
 
 
-def check_plain_companions(name):
+def check_plain_tensors(name):
     op = OP[name]
-    for layout, index in itertools.product(LAYOUTS[name], (0, 3)):
+    for sharding, index in itertools.product(op.shardings, (0, 3)):
         arguments = sample(op, index)
-        _, sent = compare(op, arguments, [layout], plain=(*MAY_BE_PLAIN, op.class_weights))
-        if layout != "vocabulary":
+        _, sent = compare(op, arguments, [sharding], plain=op.may_be_plain)
+        if sharding != "vocabulary":
             assert sent == [("all_reduce", 1)] * (arguments.get("reduction", "none") != "none")
     if op.class_weights:
-        for plain in ("target", op.class_weights):
+        for plain in op.may_be_plain:
             compare(op, sample(op), ["sequence"], plain=[plain])
 
 
-@each_op(*ROTARY, *LOSSES, "embedding")
+@each_op(where=lambda op: op.may_be_plain)
 def test_plain_tables_and_targets_count_as_replicated(op, two):
-    two.run(check_plain_companions, op.name)
+    two.run(check_plain_tensors, op.name)
 
 
 def check_unused_result():
@@ -178,16 +153,16 @@ def test_what_is_not_supported_raises(two):
 
 def check_strides(name):
     op = OP[name]
-    for layout in (*LAYOUTS[name], {"q": 3, "k": 3}):
-        arguments = sample(op, batch=4, seq=6, heads=(4, 4), memory="heads")
-        found, _ = compare(op, arguments, [layout], wanted=["q", "k"])
+    for sharding in (*op.shardings, {"q": 3, "k": 3}):
+        arguments = sample(op, batch=4, seq=6, heads=(4, 4), layout="heads")
+        found, _ = compare(op, arguments, [sharding], wanted=["q", "k"])
         for key, plain in run(op.function, arguments, wanted=["q", "k"]).items():
             assert found[key].stride() == plain.stride()
             local = found[key].to_local()
             assert (local if plain.is_contiguous() else local.transpose(1, 2)).is_contiguous()
 
 
-@each_op(*ROTARY)
+@each_op(where=lambda op: op.rotary)
 def test_results_keep_the_order_in_memory(op, two):
     two.run(check_strides, op.name)
 
@@ -196,13 +171,13 @@ def check_kept_tokens(name):
     op = OP[name]
     for kept in (slice(0, 0), slice(-1, None)):
         arguments = sample(op)
-        labels = arguments["shift_labels" if name == "tvd" else "target"]
+        labels = arguments[op.labels]
         labels.fill_(-100).view(-1)[kept] = 2
         found, _ = compare(op, arguments, ["batch"], wanted=floating(arguments)[:2])
         assert (found["result 0"].item() > 0) == (kept.start == -1)
 
 
-@each_op(*LOSSES)
+@each_op(where=lambda op: op.labels)
 def test_means_when_a_rank_keeps_no_token(op, two):
     two.run(check_kept_tokens, op.name)
 
@@ -210,91 +185,19 @@ def test_means_when_a_rank_keeps_no_token(op, two):
 def check_inference_mode(name):
     op = OP[name]
     with torch.inference_mode():
-        compare(op, sample(op), [LAYOUTS[name][-1]], wanted=[], function=op.function)
+        compare(op, sample(op), [last_sharding(op)], wanted=[], function=op.function)
 
 
-@each_op("rms_norm", "rope", *LOSSES)
+@each_op("rms_norm", "rope", "tvd", "cross_entropy", HEAD.name)
 def test_inference_mode(op, two):
     two.run(check_inference_mode, op.name)
-
-
-def check_head_options(layout, indices, dtype=torch.float64):
-    """Frozen class weights send a sum or a mean through the op that finds gradients early."""
-    for index in indices:
-        arguments = sample(HEAD, index, dtype=dtype, memory_budget=2**11 if index % 2 else 2**30)
-        trained = [name for name in floating(arguments) if name != "ce_weight"]
-        found, sent = compare(HEAD, arguments, [layout], wanted=trained)
-        if layout == "vocabulary":
-            assert sent == [("all_reduce", 15), ("all_reduce", 3 * 15)]
-            assert found["gradient of weight"].placements == (Shard(0),)
-            assert found["gradient of x"].placements == (Partial(),)
-        else:
-            assert sent == [("all_reduce", 1)] * scalars_summed(HEAD, arguments, layout, False)
-            assert found["gradient of weight"].placements == (Partial(),)
-
-
-@pytest.mark.parametrize("layout", ["sequence", "vocabulary"])
-def test_head_gathers_neither_weight_nor_logits(layout, two):
-    two.run(check_head_options, layout, range(12))
-
-
-def test_vocabulary_in_16_bits(two):
-    two.run(check_head_options, "vocabulary", (0, 3), torch.bfloat16)
-    two.run(check_head_options, "vocabulary", (0, 3), torch.float16, kernels=True)
-
-
-def check_vocabulary_corners():
-    compare(HEAD, sample(HEAD, width=1, label_smoothing=0.1), ["vocabulary"])
-    compare(HEAD, sample(HEAD, batch=0), ["vocabulary"], wanted=["x", "weight"])
-    masked = sample(HEAD)
-    masked["bias"][20:] = -torch.inf
-    masked["target"].clamp_(max=19)
-    compare(HEAD, masked, ["vocabulary"], wanted=["x", "weight", "bias"])
-    # Sequence parallelism: one mesh dimension shards both x and the weight.
-    arguments = sample(HEAD, seq=4, weighted=False)
-    _, sent = compare(HEAD, arguments, [{"x": 1, "weight": 0, "bias": 0}])
-    assert sent == [("all_gather_into_tensor", 3 * 2 * 16), ("all_reduce", 12), ("all_reduce", 36)]
-
-
-@pytest.mark.parametrize("kernels", [False, True], ids=["reference", "kernels"])
-def test_vocabulary_with_empty_or_masked_slabs_and_a_sharded_sequence(kernels, two):
-    two.run(check_vocabulary_corners, kernels=kernels)
-
-
-def check_predictions():
-    for scale, width in ((1.0, 7), (-1.0, 7), (1.0, 1)):
-        arguments = sample(HEAD, width=width, logit_scale=scale)
-        placed = distribute(HEAD, arguments, ["vocabulary"], mesh_of())
-        _, lse, predicted = loss_lse_and_predictions(**arguments, predict=True)
-        _, found_lse, found = loss_lse_and_predictions(**placed, predict=True)
-        assert torch.equal(found.full_tensor(), predicted)
-        assert_close(found_lse, lse, "lse", 1e-10)
-
-
-def test_vocabulary_predictions(two):
-    two.run(check_predictions)
-
-
-def check_memory():
-    budget = 2**17
-    arguments = sample(HEAD, 3, batch=4, seq=10, width=1024, hidden=4, memory_budget=budget)
-    placed = distribute(HEAD, arguments, ["vocabulary"], mesh_of())
-    placed["weight"].requires_grad_()
-    with torch.profiler.profile(profile_memory=True) as profile:
-        HEAD.function(**placed).backward()
-    largest = max(event.self_cpu_memory_usage for event in profile.events())
-    assert 0 < largest <= budget < 4 * 10 * 512 * 8
-
-
-def test_vocabulary_keeps_to_the_memory_budget(two):
-    two.run(check_memory)
 
 
 def check_kernels(name):
     assert liger_ops.implementation("cpu") == "triton-interpreter"
     op = OP[name]
     for index in (0, 3) if op is HEAD else (0,):
-        compare(op, sample(op, index, seq=3), [LAYOUTS[name][-1]])
+        compare(op, sample(op, index, seq=3), [last_sharding(op)])
 
 
 @each_op("fused_add_rms_norm", "qk_norm_rope", "swiglu", "tvd", HEAD.name)
@@ -302,10 +205,11 @@ def test_kernels(op, two):
     two.run(check_kernels, op.name, kernels=True)
 
 
-def check_compiled(name, layout, seqs=(5,), dtype=torch.float64):
-    op, sent = OP[name], []
+def check_compiled(name, sharding, seqs=(5,), dtype=torch.float64):
+    op, graphs, sent = OP[name], [], []
 
     def count(graph, inputs):
+        graphs.append(graph)
         targets = [str(node.target) for node in graph.graph.nodes]
         sent.extend(t.split(".")[1] for t in targets if "c10d" in t and "wait" not in t)
         return make_boxed_func(graph.forward)
@@ -315,14 +219,16 @@ def check_compiled(name, layout, seqs=(5,), dtype=torch.float64):
     for seq in seqs:
         arguments = sample(op, 3, seq=seq, dtype=dtype)
         trained = [n for n in floating(arguments) if n not in ("ce_weight", "freqs_cis")]
-        compare(op, arguments, [layout], wanted=trained, function=function)
-    each = 2 if layout == "vocabulary" else scalars_summed(op, arguments, layout, False)
+        compare(op, arguments, [sharding], wanted=trained, function=function)
+    assert graphs
+    scalars = op.all_reduces(arguments, sharding, trains_class_weights=False)
+    each = 2 if sharding == "vocabulary" else scalars
     assert sent == ["all_reduce"] * each * len(seqs)
 
 
 @each_op()
 def test_compiled(op, two):
-    two.run(check_compiled, op.name, LAYOUTS[op.name][-1])
+    two.run(check_compiled, op.name, last_sharding(op))
 
 
 def test_compiled_for_any_sequence_length(two):
@@ -349,10 +255,10 @@ def test_ranks_do_not_share_cached_graphs(two):
 
 def check_two_dimensions(name, shape):
     op = OP[name]
-    pairs = itertools.product(LAYOUTS[name], repeat=2)
-    for index, layouts in enumerate(pairs):
+    pairs = itertools.product(op.shardings, repeat=2)
+    for index, shardings in enumerate(pairs):
         for variant_index in (index, 3):
-            compare(op, sample(op, variant_index), layouts, mesh_of(*shape))
+            compare(op, sample(op, variant_index), shardings, mesh_of(*shape))
 
 
 @each_op("llama4_rope", "tvd", HEAD.name)

@@ -2,15 +2,14 @@
 
 import copy
 import os
-import subprocess
-import sys
 from collections import Counter
 
 import pytest
 import torch
 import torch.distributed as dist
 from support.checks import Recorder
-from support.doc_samples import ROOT, documented
+from support.doc_samples import documented
+from support.fresh_process import output_of
 from support.inputs import Maker
 from support.op_table import OP
 from support.ranks import Ranks
@@ -37,12 +36,6 @@ from distributed.sharded_decoder import (
     decoder_and_twin,
     tensor_parallel,
 )
-
-
-@pytest.fixture(scope="module")
-def two():
-    with Ranks(2) as ranks:
-        yield ranks
 
 
 def compiled(model, backend, **options):
@@ -109,6 +102,7 @@ def test_kernels_under_fsdp_and_dtensor_on_one_rank(kind):
 
 
 def llama(tied=False):
+    """A tiny Llama, and a copy of it to keep as the stock model."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
     config = LlamaConfig(
@@ -127,6 +121,8 @@ def llama(tied=False):
 
 
 def loss_of(model, fused):
+    """The summed loss as a function of a batch, which asserts whether logits were built."""
+
     def summed(tokens, labels):
         output = model(input_ids=tokens, labels=labels, num_items_in_batch=1)
         assert (output.logits is None) == fused
@@ -170,6 +166,7 @@ def test_ddp(patch_first, tied, backend, two):
 
 
 def shard(model, head, **options):
+    """Applies FSDP2. `head` says which unit holds the LM head."""
     units = {
         "in the root": [],
         "tied": [],
@@ -279,19 +276,7 @@ def test_the_example_starts_with_torchrun():
     launcher = "torch.distributed.run --local-addr 127.0.0.1"
     rendezvous = "--rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
     script = f"{' '.join(flags)} --device cpu --steps 6 --layers 1 --seq 16"
-    paths = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
-    done = subprocess.run(
-        [sys.executable, "-m", *f"{launcher} {rendezvous} {script}".split()],
-        cwd=ROOT,
-        env={
-            **os.environ,
-            "PYTHONPATH": paths,
-            "GLOO_SOCKET_IFNAME": "lo",
-            "LIGER_OPS_REFERENCE": "1",
-        },
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    losses = [float(line.split()[-1]) for line in done.stdout.splitlines() if " loss " in line]
+    words = f"{launcher} {rendezvous} {script}".split()
+    printed = output_of("-m", *words, GLOO_SOCKET_IFNAME="lo", LIGER_OPS_REFERENCE="1")
+    losses = [float(line.split()[-1]) for line in printed.splitlines() if " loss " in line]
     assert len(losses) == 6 and losses[-1] < losses[0] - 0.5

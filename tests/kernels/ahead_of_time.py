@@ -10,13 +10,14 @@ import json
 import sys
 from pathlib import Path
 
-sys.path += map(str, Path(__file__).resolve().parents[1:3])  # the tests, and the checkout
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # the checkout
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # the tests
 
 import torch
 import triton
 from support.checks import run
 from support.inputs import Maker
-from support.op_table import OP, OPS
+from support.op_table import OPS
 from support.profiles import PROFILES
 from triton.backends.compiler import GPUTarget
 
@@ -30,36 +31,8 @@ TARGETS = {
     "sm_100": GPUTarget("cuda", 100, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-HEAD = "fused_linear_cross_entropy"
-# Every op, then the loss head's other paths, and the plans with the most threads and shared memory.
-CASES = [(op.name, {}) for op in OPS] + [
-    (HEAD, {"weighted": False}),
-    (HEAD, {"weighted": False, "biased": False, "width": 50257}),
-    ("fused_add_rms_norm", {"width": 8192}),
-    ("rms_norm", {"width": 3}),  # in float64
-    ("rms_norm", {"width": 16384}),
-    ("layer_norm", {"width": 12288}),
-    ("rms_norm", {"width": 65544}),
-]
-COSTLIEST_LOSS = {"width": 20001, "label_smoothing": 0.1, "softcap": 3.0, "lse_square_scale": 0.1}
-# Full tiles with each kernel's costliest options.
-FULL_TILES = [
-    *(
-        (name, {"width": width})
-        for name in ("layer_norm", "poly_norm", "fused_add_rms_norm")
-        for width in (2304, 20000)
-    ),
-    *((name, {"width": 512}) for name in ("rope", "llama4_rope", "qwen2vl_mrope", "qk_norm_rope")),
-    ("qk_norm_rope", {"width": 512, "partial": True, "offset": 1.0}),
-    ("rope", {"width": 512, "interleaved": True}),
-    ("geglu", {"width": 4096, "approximate": "tanh"}),
-    ("embedding", {"width": 4096}),
-    ("tvd", {"width": 4096, "reduction": "none"}),
-    ("varlen_attention", {}),
-    ("cross_entropy", COSTLIEST_LOSS),
-    (HEAD, dict(COSTLIEST_LOSS, weighted=False, logit_scale=0.5)),
-    (HEAD, {"weighted": False, "biased": False, "width": 20001}),
-]
+CASES = [(op, options) for op in OPS for options in ({}, *op.ahead_of_time)]
+FULL_TILES = [(op, options) for op in OPS for options in op.full_tiles]
 
 
 def build_each_variant(profile, cases, dtype, measure):
@@ -74,8 +47,8 @@ def build_each_variant(profile, cases, dtype, measure):
 
     launch.Kernel.__call__ = compile_only
     liger_ops.enable_triton("cpu", profile)
-    for name, options in cases:
-        run(OP[name].function, OP[name].sample(Maker(torch.device("cpu"), dtype), **options))
+    for op, options in cases:
+        run(op.function, op.sample(Maker(torch.device("cpu"), dtype), **options))
 
 
 def main(name):

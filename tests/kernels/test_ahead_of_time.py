@@ -1,12 +1,11 @@
 """The interpreter accepts code that the compiler does not, so every kernel is compiled too."""
 
 import json
-import os
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from support.fresh_process import output_of
 from support.profiles import KB
 
 pytest.importorskip("triton")
@@ -14,21 +13,25 @@ pytest.importorskip("triton")
 from liger_ops.kernels.runtime.launch import Kernel
 
 
-def every_kernel():
+def kernel_names():
+    """One name for each kernel, so a name that two kernels share appears twice."""
     modules = [m for name, m in sys.modules.items() if name.startswith("liger_ops.kernels.")]
-    return {x.name for m in modules for x in vars(m).values() if isinstance(x, Kernel)}
+    kernels = {x for m in modules for x in vars(m).values() if isinstance(x, Kernel)}
+    assert kernels
+    return sorted(kernel.name for kernel in kernels)
 
 
 def variants_for(target):
-    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("ahead_of_time.py")
-    done = subprocess.run(
-        [sys.executable, script, target], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    built = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {variant["name"] for variant in built} == every_kernel()
+    printed = output_of(script, target, TRITON_INTERPRET=None)
+    built = [json.loads(line) for line in printed.splitlines()]
+    assert sorted({variant["name"] for variant in built}) == kernel_names()
     return built
+
+
+def test_no_two_kernels_share_a_name():
+    names = kernel_names()
+    assert names == sorted(set(names))
 
 
 @pytest.mark.parametrize(

@@ -43,8 +43,8 @@ def test_cuda_graph_replays_on_new_values(op, device):
     graph, captured = capture(op.function, arguments, upstream)
 
     fresh, fresh_upstream = sample_with_upstream(op, device, seed=1)
-    for name in {"target", "shift_labels"} & fresh.keys():
-        fresh[name].view(-1)[:5] = -100  # other rows are ignored, and more of them
+    if op.labels:
+        fresh[op.labels].view(-1)[:5] = -100  # other rows are ignored, and more of them
     for name, x in tensors(arguments).items():
         x.copy_(fresh[name])
     for gradient, value in zip(upstream, fresh_upstream, strict=True):

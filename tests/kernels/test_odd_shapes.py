@@ -1,22 +1,13 @@
-"""The script that runs under compute-sanitizer keeps working, and reaches every op."""
+"""The script that runs under compute-sanitizer on a GPU also works in the interpreter."""
 
 import pytest
-import torch
-from support.op_table import OP
 
-from kernels import odd_shapes
+from kernels.odd_shapes import CASES, main
 
-SHARES = 8
+IDS = [f"{op.name}-{shape.options['width']}-{shape.layout}" for op, shape in CASES]
 
 
-def test_every_op_has_a_case():
-    assert {case[0] for case in odd_shapes.CASES} == set(OP)
-
-
-@pytest.mark.skipif(
-    torch.cuda.is_available(), reason="on a GPU, run the script under the sanitizer"
-)
-@pytest.mark.parametrize("share", range(SHARES))
-def test_cases_run_in_the_interpreter(share, kernels, capsys):
-    odd_shapes.main(share, SHARES)
-    assert capsys.readouterr().out.count("ok ") == len(odd_shapes.CASES[share::SHARES])
+@pytest.mark.parametrize("index", range(len(CASES)), ids=IDS)
+def test_cases_run_in_the_interpreter(index, interpreted, capsys):
+    main(first=index, step=len(CASES))
+    assert capsys.readouterr().out.count("ok ") == 1

@@ -28,7 +28,7 @@ def sample(device, lengths, dtype=torch.float32, heads=(4, 2), width=16, pads=No
     """`pads` gives the number of padded tokens at the end of each document."""
     m, ends = Maker(device, dtype, torch.float32), list(itertools.accumulate(lengths))
     q, k, v = (m.activation(ends[-1], count, width) for count in (*heads, heads[1]))
-    if options.pop("sunk", False):
+    if options.pop("with_sinks", False):
         options["sinks"] = m.param(heads[0], mean=2.0)
     if pads is not None:
         padding = [at for end, n in zip(ends, pads, strict=True) for at in range(end - n, end)]
@@ -42,7 +42,9 @@ def sample(device, lengths, dtype=torch.float32, heads=(4, 2), width=16, pads=No
 def test_documents_that_straddle_blocks(causal, window, backend, device, monkeypatch):
     monkeypatch.setattr(blockwise_attention, "_MOST_QUERIES", 16)
     lengths, pads = [0, 37, 1, 0, 50, 16, 0], [0, 12, 1, 0, 0, 3, 0]
-    check(ATTENTION, sample(device, lengths, causal=causal, window=window, pads=pads, sunk=True))
+    check(
+        ATTENTION, sample(device, lengths, causal=causal, window=window, pads=pads, with_sinks=True)
+    )
 
 
 def test_one_document_is_sdpa(backend, device):
@@ -71,6 +73,8 @@ def test_autocast_casts_as_sdpa_does(backend, device):
 
 
 class Largest(TorchDispatchMode):
+    """Counts the elements of the largest tensor that any op returns."""
+
     elements = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -89,7 +93,7 @@ def test_the_reference_builds_nothing_that_grows_with_the_square_of_the_batch():
             blockwise_attention.backward((*map(torch.empty_like, call[:3]), None), call.q, call)
         return watch.elements
 
-    assert largest(200) == largest(20) < 2000**2 / 10
+    assert 0 < largest(200) == largest(20) < 2000**2 / 10
 
 
 @pytest.mark.parametrize("fault", MALFORMED)
@@ -133,15 +137,19 @@ FUSED = {
     "both directions": ("_Flash", RAGGED, {"causal": False}),
     "window": ("_Flash", RAGGED, {"window": 100}),
     "window both ways": ("_Flash", RAGGED, {"window": 100, "causal": False}),
-    "sinks": ("_Flash", RAGGED, {"window": 128, "sunk": True, "width": 64}),
+    "sinks": ("_Flash", RAGGED, {"window": 128, "with_sinks": True, "width": 64}),
     "wide heads": ("_Flash", RAGGED, {"heads": (4, 1), "width": 256, "scale": 0.05}),
     "no padding": ("_Flash", RAGGED, {"pads": [0] * 6}),
     "padding": ("_FlashBeforePadding", RAGGED, {"pads": PADS}),
     "padding, window": ("_FlashBeforePadding", RAGGED, {"pads": PADS, "window": 70, "width": 256}),
-    "padding, sinks": ("_FlashBeforePadding", RAGGED, {"pads": PADS, "window": 70, "sunk": True}),
+    "padding, sinks": (
+        "_FlashBeforePadding",
+        RAGGED,
+        {"pads": PADS, "window": 70, "with_sinks": True},
+    ),
     "long document": (None, [4096], {"width": 128}),
     "long document of any length": (None, [4099], {"width": 128}),
-    "equal documents": (None, [2401] * 3, {"width": 64, "sunk": True}),
+    "equal documents": (None, [2401] * 3, {"width": 64, "with_sinks": True}),
     "equal, both directions": (None, [2901] * 2, {"width": 64, "causal": False}),
 }
 
@@ -158,6 +166,7 @@ def test_fused_routes(case, dtype, kernels, device, monkeypatch):
     taken, choose = [], attention._route
     monkeypatch.setattr(attention, "_route", lambda call: taken.append(choose(call)) or taken[-1])
     check(ATTENTION, sample(device, lengths, dtype, **options))
+    assert taken
     # Whether SDPA prefers cuDNN for equal documents depends on the card.
     assert {type(found).__name__ for found in taken} <= ({route} if route else {"_Cudnn", "_Flash"})
 
@@ -187,7 +196,7 @@ def test_backward_repeats_in_deterministic_mode(lengths, kernels, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("lengths", [[150, 300, 50], [3000, 3000]], ids=str)
 def test_fused_routes_are_captured_in_a_cuda_graph(lengths, kernels, device):
-    arguments = sample(device, lengths, torch.bfloat16, width=64, sunk=True)
+    arguments = sample(device, lengths, torch.bfloat16, width=64, with_sinks=True)
     upstream = [torch.randn_like(arguments["q"])]
     graph, captured = capture(ATTENTION.function, arguments, upstream)
     arguments["cu_seqlens"].copy_(sample(device, lengths[::-1])["cu_seqlens"])

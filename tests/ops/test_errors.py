@@ -1,12 +1,12 @@
 """Bad arguments raise before any launch, in the same words wherever the op runs."""
 
-import subprocess
-import sys
-from pathlib import Path
+import itertools
 
 import pytest
 import torch
 from support.checks import tensors
+from support.doc_samples import ROOT
+from support.fresh_process import run_python
 from support.inputs import Maker
 from support.op_table import OP, OPS, each_op
 
@@ -17,11 +17,16 @@ BAD_CALLS = [
     for op in OPS
     for i, bad in enumerate(op.bad)
 ]
-INDICES = {
-    "embedding": "indices",
-    "cross_entropy": "target",
-    "fused_linear_cross_entropy": "target",
-}
+
+INDEXED = [op.name for op in OPS if op.indices]
+
+
+def arguments_of_type(op, *types):
+    return [a.name for a in op.raw.default._schema.arguments if str(a.type) in types]
+
+
+def float_options(op):
+    return arguments_of_type(op, "float", "Optional[float]")
 
 
 def message(function, op, bad, device):
@@ -52,7 +57,7 @@ def test_bad_arguments_raise_under_compile(op, device):
         assert text in str(caught.value).replace("\\'", "'")
 
 
-@each_op()
+@each_op(where=lambda op: len(tensors(op.sample(Maker("cpu")))) > 1)
 def test_tensors_on_two_devices_raise(op, device):
     arguments = op.sample(Maker(device))
     other = "cpu" if device.type == "cuda" else "meta"
@@ -63,60 +68,56 @@ def test_tensors_on_two_devices_raise(op, device):
 
 @each_op()
 def test_a_missing_tensor_is_named(op, device):
-    arguments = op.sample(Maker(device))
-    for argument in op.raw.default._schema.arguments:
-        if str(argument.type) == "Tensor":
-            with pytest.raises(TypeError, match=f"^{op.name}: {argument.name} must be a tensor"):
-                op.function(**{**arguments, argument.name: None})
+    arguments, required = op.sample(Maker(device)), arguments_of_type(op, "Tensor")
+    assert required
+    for name in required:
+        with pytest.raises(TypeError, match=f"^{op.name}: {name} must be a tensor"):
+            op.function(**{**arguments, name: None})
 
 
-@each_op("rms_norm", "poly_norm", "qk_norm_rope", "cross_entropy", "fused_linear_cross_entropy")
+@each_op(where=float_options)
 def test_an_option_that_wants_a_gradient_raises(op, device):
     arguments, trained = op.sample(Maker(device)), torch.tensor(0.5, requires_grad=True)
-    options = [a.name for a in op.raw.default._schema.arguments if "float" in str(a.type)]
-    assert options
-    for name in options:
+    for name in float_options(op):
         with pytest.raises(TypeError, match=f"^{op.name}: {name} must be a number"):
             op.function(**{**arguments, name: trained})
 
 
 def out_of_range(name, device, index):
-    """The standard sample with one index just outside its table, at the end `index` names."""
+    """The standard sample with one index just past its table ("high"), or just before it."""
     arguments = OP[name].sample(Maker(device))
     size = len(arguments["weight"])
-    arguments[INDICES[name]][1, 3] = size if index == "high" else -1
+    arguments[OP[name].indices][1, 3] = size if index == "high" else -1
     return arguments
 
 
 @pytest.mark.parametrize("index", ["high", "negative"])
-@each_op(*INDICES)
+@each_op(where=lambda op: op.indices)
 def test_index_out_of_range_raises_on_cpu(op, index, backend):
     with pytest.raises(IndexError):
         op.function(**out_of_range(op.name, "cpu", index))
 
 
-# Each child takes seconds to start, so the three ops share the two ends of the range.
+CALL_OUT_OF_RANGE = """
+import sys, torch
+from ops.test_errors import OP, out_of_range
+name, index = sys.argv[1:]
+arguments = out_of_range(name, "cuda", index)
+torch.cuda.synchronize()
+print("calling", flush=True)
+OP[name].function(**arguments)
+torch.cuda.synchronize()
+"""
+
+
+# Each child takes seconds to start, so the ops take turns at the two ends of the range.
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("name", "index"), list(zip(INDICES, ["negative", "high", "negative"], strict=True))
+    ("name", "index"), list(zip(INDEXED, itertools.cycle(["negative", "high"])))
 )
 def test_index_out_of_range_trips_a_device_assert(name, index):
     """The assert ruins the CUDA context, so a child process takes it."""
-    tests = Path(__file__).parents[1]
-    script = f"""
-import sys
-sys.path[:0] = {[str(tests), str(tests.parent)]!r}
-import torch
-from ops.test_errors import OP, out_of_range
-arguments = out_of_range({name!r}, "cuda", {index!r})
-torch.cuda.synchronize()
-print("calling", flush=True)
-OP[{name!r}].function(**arguments)
-torch.cuda.synchronize()
-"""
-    child = subprocess.run(
-        [sys.executable, "-c", script], capture_output=True, text=True, timeout=120
-    )
+    child = run_python("-c", CALL_OUT_OF_RANGE, name, index, directory=ROOT / "tests")
     assert "calling" in child.stdout, child.stderr
     assert child.returncode != 0
     # Whichever library next meets the ruined context reports it, but the driver prints the assert.

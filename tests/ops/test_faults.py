@@ -1,19 +1,18 @@
 """Ordinary inputs on which fused kernels have been known to go wrong.
 
-Those that concern every op are in test_contract.py (backward twice, width 65,537, offsets past
-2³¹), test_errors.py (indices out of range) and test_cuda.py (graphs, new row counts).
+Those that concern every op are in test_contract.py (backward twice), test_shapes.py (width 65,537,
+offsets past 2³¹), test_errors.py (indices out of range) and test_cuda.py (graphs, new row counts).
 """
 
 import pytest
 import torch
-from support import formulas
 from support.checks import as_tuple, assert_identical, check, floating, run, runnable, with_grad
 from support.inputs import Maker
-from support.op_table import OP, each_op
+from support.op_table import OP, each_op, formulas
 
 import liger_ops
 
-LOSSES = ("tvd", "cross_entropy", "fused_linear_cross_entropy")
+each_loss = each_op(where=lambda op: op.labels)
 
 
 def test_gradient_shared_with_another_branch(backend, device):
@@ -115,10 +114,10 @@ def test_embedding_counts_a_repeated_index_exactly(backend, device):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-@each_op(*LOSSES)
+@each_loss
 def test_every_label_ignored(op, reduction, backend, device):
     arguments = op.sample(Maker(device), reduction=reduction)
-    arguments["shift_labels" if op.name == "tvd" else "target"].fill_(-100)
+    arguments[op.labels].fill_(-100)
     assert not any(value.any() for value in check(op, arguments).values())
 
 
@@ -145,7 +144,7 @@ def test_fp16_cross_entropy_does_not_underflow_before_the_loss_scale(backend, de
     assert zeros(liger_ops.cross_entropy) <= zeros(formulas.cross_entropy) + 1e-5
 
 
-@each_op(*LOSSES)
+@each_loss
 def test_each_token_takes_its_own_upstream_gradient(op, backend, device):
     arguments = op.sample(Maker(device), reduction="none")
     loss = op.formula(**arguments)
@@ -155,7 +154,7 @@ def test_each_token_takes_its_own_upstream_gradient(op, backend, device):
 @pytest.mark.parametrize("stride", [0, 2])
 @each_op()
 def test_strided_upstream_gradient(op, stride, backend, device):
-    options = {"reduction": "none"} if op.name in LOSSES else {}
+    options = {"reduction": "none"} if op.labels else {}
     arguments = op.sample(Maker(device), **options)
     results = as_tuple(op.formula(**arguments))
     if stride == 0:  # as the backward of .sum() makes
@@ -190,3 +189,38 @@ def test_residual_around_a_norm_under_inductor(kernels, device):
         op, arguments, function=compiled, formula=lambda x, weight: x + op.formula(x, weight)
     )
     assert_identical(run(compiled, arguments), first)
+
+
+@pytest.mark.parametrize("mode", ["llama", "gemma"])
+def test_casting_modes_round_where_they_say(mode, backend, device):
+    op = OP["rms_norm"]
+    maker = Maker(device, runnable(torch.bfloat16, device))
+    arguments = op.sample(maker, seq=16, casting_mode=mode)
+    y = op.function(**arguments)
+
+    def share_equal(casting_mode):
+        return (y == op.formula(**{**arguments, "casting_mode": casting_mode})).float().mean()
+
+    # An fp32 sum in another order moves a rare value across a rounding boundary.
+    assert share_equal(mode) > 0.99
+    assert share_equal({"llama": "gemma", "gemma": "llama"}[mode]) < 0.9
+
+
+@each_op("swiglu", "geglu")
+def test_gates_far_from_zero_stay_finite(op, backend, device):
+    arguments = op.sample(Maker(device), batch=1, seq=1)
+    arguments["gate"][0, 0, :8] = torch.tensor([-6e4, -200, -90, -20, 0, 20, 90, 200])
+    check(op, arguments)
+
+
+@each_op("rms_norm", "layer_norm", "poly_norm")
+def test_rows_of_zeros(op, backend, device):
+    arguments = op.sample(Maker(device))
+    arguments["x"][0, 1] = 0
+    check(op, arguments)
+
+
+def test_tvd_has_no_gradient_where_the_distributions_agree(backend, device):
+    arguments = OP["tvd"].sample(Maker(device))
+    arguments["q"][:, ::2] = arguments["p"][:, ::2]
+    assert not check(OP["tvd"], arguments)["gradient of p"][:, ::2].any()

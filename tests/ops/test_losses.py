@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import formulas
 from support.checks import (
     assert_identical,
     assert_within_bound,
@@ -15,12 +14,12 @@ from support.checks import (
     with_grad,
 )
 from support.inputs import Maker
-from support.op_table import OP, each_op
+from support.op_table import OP, each_op, formulas
 
 import liger_ops
 
 PLAIN, FUSED = OP["cross_entropy"], OP["fused_linear_cross_entropy"]
-both = each_op(PLAIN.name, FUSED.name)
+each_cross_entropy = each_op(PLAIN.name, FUSED.name)
 
 
 def count_gemms(action):
@@ -50,7 +49,7 @@ def test_agrees_with_torch(weighted, smoothing, reduction, reference, device):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-@both
+@each_cross_entropy
 def test_all_options_at_once(op, reduction, backend, device):
     options = {
         "label_smoothing": 0.1,
@@ -63,14 +62,14 @@ def test_all_options_at_once(op, reduction, backend, device):
     check(op, op.sample(Maker(device), seq=9, **options))
 
 
-@both
+@each_cross_entropy
 def test_vocabulary_of_gpt2(op, kernels, device):
     maker = Maker(device, runnable(torch.bfloat16, device))
     check(op, op.sample(maker, batch=1, seq=3, width=50257, weighted=False))
 
 
 @pytest.mark.parametrize("classes", [40, 20000])
-@both
+@each_cross_entropy
 def test_masked_classes(op, classes, backend, device):
     """Logits of -inf, so many that an online softmax may see nothing else in its first blocks."""
     arguments = op.sample(Maker(device), batch=1, seq=3, width=classes, weighted=False)
@@ -94,17 +93,17 @@ def test_ignored_rows_may_hold_anything(backend, device):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
-@both
+@each_cross_entropy
 def test_no_tokens(op, reduction, backend, device):
     values = check(op, op.sample(Maker(device), seq=0, reduction=reduction))
     assert not any(value.any() for value in values.values())
 
 
 @pytest.mark.parametrize("leading", [(), (6,), (2, 1, 3)], ids=str)
-@both
+@each_cross_entropy
 def test_any_number_of_leading_dimensions(op, leading, backend, device):
     arguments = op.sample(Maker(device), 1, torch.Size(leading).numel(), reduction="none")
-    for name in {"x", "logits", "target"} & arguments.keys():
+    for name in op.per_token:
         arguments[name] = arguments[name].reshape(leading + arguments[name].shape[2:])
     check(op, arguments)
 
@@ -142,6 +141,7 @@ def test_frozen_head_gets_no_buffer_for_its_gradient(reduction, backend, device)
     arguments = FUSED.sample(Maker(device), reduction=reduction)
     calls = record(FUSED, arguments, wanted=["x"])
     shapes = [y.shape for *_, results in calls for y in results if y is not None]
+    assert {arguments["x"].shape, arguments["x"].flatten(0, 1).shape} & set(shapes)
     assert arguments["weight"].shape not in shapes
 
 
@@ -219,10 +219,8 @@ def test_weight_gradient_error_does_not_grow_with_chunks(
     budget = tokens // chunks * classes * maker.dtype.itemsize
     arguments = FUSED.sample(maker, 1, tokens, memory_budget=budget, **options)
     assert count_gemms(lambda: FUSED.function(**arguments)) == chunks
-    upstream, name = (
-        Maker(device, seed=1).upstream([FUSED.formula(**arguments)]),
-        "gradient of weight",
-    )
+    upstream = Maker(device, seed=1).upstream([FUSED.formula(**arguments)])
+    name = "gradient of weight"
     ours = check(FUSED, arguments, upstream)[name].double()
 
     # The bound's units in the last place would hide dozens of roundings, so allow an eighth of one.
@@ -256,10 +254,10 @@ def test_memory_follows_the_budget_and_not_the_tokens(reduction, kernels, device
 
 
 @pytest.mark.parametrize("ignore_index", [2**32, 2**40 + 1, -(2**63)])
-@each_op(PLAIN.name, FUSED.name, "tvd")
+@each_op(where=lambda op: op.labels)
 def test_ignore_index_does_not_wrap_onto_int32_labels(op, ignore_index, backend, device):
     arguments = op.sample(Maker(device))
-    name = "shift_labels" if op.name == "tvd" else "target"
+    name = op.labels
     labels = torch.arange(arguments[name].numel(), device=device).view_as(arguments[name]) % 2
     expected = run(op.function, {**arguments, name: labels, "ignore_index": -100})
     narrow = {**arguments, name: labels.int(), "ignore_index": ignore_index}
@@ -282,7 +280,7 @@ def test_defaults_agree_with_torch(backend, device):
     torch.testing.assert_close(formulas.fused_linear_cross_entropy(x, weight, target), expected)
 
 
-@each_op("cross_entropy", "fused_linear_cross_entropy")
+@each_cross_entropy
 def test_a_mean_over_targets_of_no_weight_is_zero_under_smoothing(op, backend, device):
     arguments = op.sample(Maker(device), label_smoothing=0.2)
     arguments[op.class_weights][arguments["target"].clamp(min=0)] = 0

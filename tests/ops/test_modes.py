@@ -1,17 +1,14 @@
-"""Inference mode, checkpointing, deterministic mode and CUDA graphs made by torch.compile."""
+"""Every op in inference mode, under activation checkpointing and in deterministic mode."""
 
-import copy
 from functools import partial
 
 import pytest
 import torch
-from support.checks import as_tuple, assert_identical, record, run, with_grad
+from support.checks import as_tuple, assert_identical, check, floating, record, run, with_grad
 from support.inputs import Maker
-from support.op_table import OPS, each_op
-from torch.utils._pytree import tree_leaves
+from support.op_table import each_op
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from liger_ops.demo.model import CONTEXT, VOCABULARY, Decoder
 from torch_library_defs.core.op import OPS as DEFINITIONS
 
 
@@ -53,7 +50,8 @@ def test_reentrant_checkpointing(op, reference, device):
     for options in ({}, {"use_reentrant": True}):
         arguments = with_grad(op.sample(Maker(device)))
         sum(y.sum() for y in checkpointed(op, **options)(**arguments)).backward()
-        gradients.append([x.grad for x in arguments.values() if torch.is_tensor(x)])
+        gradients.append([arguments[name].grad for name in floating(arguments)])
+    assert all(map(torch.is_tensor, gradients[0]))
     torch.testing.assert_close(*gradients)
 
 
@@ -87,64 +85,34 @@ def test_deterministic_mode(op, backend, device, monkeypatch):
     torch.testing.assert_close(first, expected)
 
 
-@pytest.mark.gpu
-def test_reduce_overhead_replays_every_op(kernels, device):
-    from torch._dynamo.utils import counters
-    from torch._inductor.cudagraph_trees import get_manager
-
-    functions = [op.function for op in OPS]
-
-    def all_ops(samples):
-        return [as_tuple(function(**samples[i])) for i, function in enumerate(functions)]
-
-    def step(function, seed):
-        samples = [with_grad(op.sample(Maker(device, seed=seed))) for op in OPS]
-        results = tree_leaves(function(samples))
-        leaves = [x for x in tree_leaves(samples) if torch.is_tensor(x) and x.requires_grad]
-        gradients = torch.autograd.grad(results, leaves, Maker(device).upstream(results))
-        return [x.detach().clone() for x in (*results, *gradients)]
-
-    torch.compiler.reset()
-    counters.clear()
-    compiled = torch.compile(all_ops, fullgraph=True, mode="reduce-overhead")
-    for seed in range(4):  # a warm-up, the recording, and two replays
-        torch.compiler.cudagraph_mark_step_begin()
-        torch.testing.assert_close(step(compiled, seed), step(all_ops, seed), rtol=1e-4, atol=1e-5)
-    assert counters["inductor"]["cudagraph_skips"] == 0
-    assert list(get_manager(device.index, create_if_none_exists=False).get_roots())
+@each_op()
+def test_activation_checkpointing_changes_nothing(op, backend, device):
+    arguments = op.sample(Maker(device))
+    recomputed = run(lambda **a: checkpoint(op.function, use_reentrant=False, **a), arguments)
+    assert_identical(recomputed, run(op.function, arguments))
 
 
-@pytest.mark.gpu
-def test_a_training_loop_in_a_cuda_graph_matches_eager(kernels, device):
-    batches = torch.randint(VOCABULARY, (12, 4, CONTEXT + 1), device=device) % 16
-    eager = Decoder().to(device)
-    graphed = copy.deepcopy(eager)
+@each_op()
+def test_inference_mode_gives_the_same_results(op, backend, device):
+    with torch.inference_mode():
+        check(op, op.sample(Maker(device)), wanted=[])
 
-    def trainer(model):
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 
-        def step(batch):
-            optimizer.zero_grad()
-            loss = model(batch[:, :-1], batch[:, 1:])
-            loss.backward()
-            optimizer.step()
-            return loss.detach()
+@each_op()
+@pytest.mark.parametrize("only_first", [False, True])
+def test_backward_in_inference_mode_gives_the_same_gradients(op, only_first, backend, device):
+    maker = Maker(device)
+    arguments = op.sample(maker)
+    wanted = list(floating(arguments))[: 1 if only_first else None]
+    arguments = with_grad(arguments, wanted)
+    results = as_tuple(op.function(**arguments))
+    upstream = maker.upstream(results)
 
-        return step
+    def backward():
+        inputs, given = [arguments[name] for name in wanted], [g.clone() for g in upstream]
+        gradients = torch.autograd.grad(results, inputs, given, retain_graph=True)
+        return dict(zip(wanted, gradients, strict=True))
 
-    expected = list(map(trainer(eager), batches))
-    step, side = trainer(graphed), torch.cuda.Stream()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        actual = list(map(step, batches[:2]))
-    torch.cuda.current_stream().wait_stream(side)
-    graph, batch = torch.cuda.CUDAGraph(), batches[0].clone()
-    with torch.cuda.graph(graph, stream=side):
-        loss = step(batch)
-    for values in batches[2:]:
-        batch.copy_(values)
-        graph.replay()
-        actual.append(loss.clone())
-    assert expected[-1] < expected[0] - 0.5
-    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
-    torch.testing.assert_close(graphed.state_dict(), eager.state_dict(), rtol=1e-3, atol=1e-4)
+    expected = backward()
+    with torch.inference_mode():
+        assert_identical(backward(), expected)

@@ -4,10 +4,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.op_table import OPS
 
-import liger_ops  # noqa: F401  (registers the ops)
-
-PINNED = Path(__file__).with_name("schemas.txt").read_text().splitlines()
+# Each public op's record pins its schemas. These two serve `patch`, and belong to no public op.
+WITHOUT_A_RECORD = [
+    "liger::find_runs(Tensor values) -> (Tensor, Tensor)",
+    "liger::true_indices(Tensor flags, SymInt at_least) -> Tensor",
+]
 # The schemas of the first release. This file never changes.
 RELEASED = Path(__file__).with_name("released_schemas.txt").read_text().splitlines()
 
@@ -21,7 +24,8 @@ def registered_schemas():
 
 
 def test_the_registered_schemas_are_the_pinned_ones():
-    assert sorted(map(str, registered_schemas().values())) == sorted(PINNED)
+    pinned = {str(schema) for op in OPS for schema in op.pinned_schemas}
+    assert set(map(str, registered_schemas().values())) == {*pinned, *WITHOUT_A_RECORD}
 
 
 def test_no_released_schema_has_left_the_list():

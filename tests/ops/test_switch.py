@@ -43,10 +43,8 @@ def test_switch_as_a_decorator_raises_and_stays_off(kernels, device):
 
 
 @pytest.fixture
-def interpreter(kernels, device):
+def interpreter(interpreted):
     """The class whose `run` launches a kernel in Triton's interpreter."""
-    if liger_ops.implementation(device) != "triton-interpreter":
-        pytest.skip("watches Triton's interpreter, which is off")
     from triton.runtime.interpreter import InterpretedFunction
 
     return InterpretedFunction

@@ -7,29 +7,31 @@ from support.inputs import Maker
 from support.op_table import each_op
 from torch.testing import assert_close
 
-SIZE = 3
+MAPPED = 3  # the size of the dimension that vmap maps over
 
 
 def stacked_samples(op, device, names, **options):
-    """A sample, and for each of `names` SIZE values of it along dimension 1 (or 0 of a scalar)."""
-    samples = [op.sample(Maker(device, torch.float64, seed=i), **options) for i in range(SIZE)]
+    """A sample, stacked values for each of `names`, and the dimensions that they are stacked on."""
+    samples = [op.sample(Maker(device, torch.float64, seed=i), **options) for i in range(MAPPED)]
     dims = tuple(min(1, samples[0][name].ndim) for name in names)
     pairs = zip(names, dims, strict=True)
     return samples[0], [torch.stack([s[name] for s in samples], dim) for name, dim in pairs], dims
 
 
 def over(function, arguments, names):
+    """`function` with only the arguments `names` left to give, by position."""
     return lambda *values: as_tuple(
         function(**{**arguments, **dict(zip(names, values, strict=True))})
     )
 
 
 def looped(function, values, dims):
+    """What vmap should give: the stacked results of one call for each index."""
     calls = zip(*(x.unbind(dim) for x, dim in zip(values, dims, strict=True)), strict=True)
     return tuple(map(torch.stack, zip(*(function(*one) for one in calls), strict=True)))
 
 
-def choices(op):
+def names_to_map(op):
     """Each tensor alone, then all of them."""
     names = list(tensors(op.sample(Maker("cpu"))))
     return [[name] for name in names] + [names]
@@ -37,7 +39,7 @@ def choices(op):
 
 @each_op()
 def test_vmap_over_any_argument_and_backward_through_it(op, backend, device):
-    for names in choices(op) if backend == "reference" else choices(op)[:1]:
+    for names in names_to_map(op) if backend == "reference" else names_to_map(op)[:1]:
         arguments, values, dims = stacked_samples(op, device, names)
         leaves = [x.requires_grad_() for x in values if x.is_floating_point()]
         actual = torch.vmap(over(op.raw, arguments, names), dims)(*values)
@@ -50,23 +52,20 @@ def test_vmap_over_any_argument_and_backward_through_it(op, backend, device):
 
 @each_op()
 def test_vmap_over_rows_is_one_call_of_the_op(op, reference, device):
-    if op.name == "tvd":
-        pytest.skip("tvd reduces inside its kernel, so it is called once for each index")
-    if op.name == "varlen_attention":
-        pytest.skip("its rows attend to each other, so it is called once for each index")
+    """Or one call for each index, where the op's record says so."""
     options = {"table": "shared"} if op.rotary else {}
-    names = ["indices"] if op.name == "embedding" else choices(op)[0]
+    names = op.per_token[:1]
     arguments, values, dims = stacked_samples(op, device, names, **options)
     with Recorder() as recorder:
         actual = torch.vmap(over(op.function, arguments, names), dims)(*values)
-    assert len(recorder.calls) == 1
+    assert len(recorder.calls) == (MAPPED if op.vmap_loops else 1)
     assert_close(actual, looped(over(op.formula, arguments, names), values, dims))
 
 
 @pytest.mark.parametrize("way", ["function", "raw"])
 @each_op()
 def test_per_sample_gradients(op, way, device):
-    names = choices(op)[-1]
+    names = names_to_map(op)[-1]
     arguments, values, dims = stacked_samples(op, device, names)
     positions = tuple(names.index(name) for name in floating(arguments))
 
@@ -83,7 +82,7 @@ def test_batched_upstream_gradients(op, reference, device):
     arguments = op.sample(Maker(device, torch.float64))
     leaves = [arguments[name].requires_grad_() for name in floating(arguments)[:1]]
     ours, formula = (as_tuple(f(**arguments))[0] for f in (op.function, op.formula))
-    upstream = torch.randn(SIZE, *ours.shape, dtype=ours.dtype, device=device)
+    upstream = torch.randn(MAPPED, *ours.shape, dtype=ours.dtype, device=device)
 
     def backward(y):
         return lambda g: torch.autograd.grad(y, leaves, g, retain_graph=True)
@@ -95,7 +94,7 @@ def test_batched_upstream_gradients(op, reference, device):
 
 @each_op("rms_norm", "rope", "cross_entropy")
 def test_nested_empty_and_compiled_vmap(op, reference, device):
-    names = choices(op)[-1]
+    names = names_to_map(op)[-1]
     arguments, values, dims = stacked_samples(op, device, names)
     mapped = torch.vmap(over(op.function, arguments, names), dims)
     expected = looped(over(op.formula, arguments, names), values, dims)

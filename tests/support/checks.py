@@ -6,8 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import liger_ops
 from support.inputs import Maker
 
-# The "few units in the last place" of the error bound. A 16-bit result is rounded from fp32, so
-# it needs few. In float64 the formula is its own truth, so these cover the error of both sides.
+# The units in the last place that the error bound allows. A 16-bit result is rounded from fp32,
+# so it needs few. In float64 the formula is also the true value, so these cover both errors.
 ULPS = {torch.float16: 1, torch.bfloat16: 1, torch.float32: 8, torch.float64: 32}
 
 
@@ -30,6 +30,7 @@ def tensors(arguments):
 
 
 def floating(arguments):
+    """The names of the tensors that can have gradients."""
     return [
         name for name, x in tensors(arguments).items() if x.is_floating_point() or x.is_complex()
     ]
@@ -128,7 +129,8 @@ def judge(op, arguments, upstream, actual, wanted=None, formula=None, precision=
     truth = run(formula, in_float64(arguments), [widen(g) for g in upstream], wanted)
     terms = {}
     if op.class_weights and arguments.get("reduction", "mean") == "mean":
-        # Each row adds (its loss - the mean loss) / the kept weight: nothing, if it is alone.
+        # Each row adds (its loss - the mean loss) / the total weight to this gradient, and those
+        # two terms cancel if it is the only row.
         kept = (arguments["target"] != arguments.get("ignore_index", -100)).sum().clamp(min=1)
         terms[f"gradient of {op.class_weights}"] = abs(
             truth["result 0"] * upstream[0] / kept

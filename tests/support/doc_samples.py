@@ -27,6 +27,6 @@ def commands():
 
 
 def documented(start):
-    """The words of the one command that starts so."""
+    """The words of the one command that begins with `start`."""
     (command,) = (command for command in commands() if command.startswith(start))
     return shlex.split(command)

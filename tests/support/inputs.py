@@ -4,11 +4,13 @@ import itertools
 
 import torch
 
+F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
-def _blank(x, shape):
-    """A buffer whose unused part poisons any result that reads it."""
-    poison = float("nan") if x.is_floating_point() or x.is_complex() else 0
-    return x.new_full(shape, poison)
+
+def _nan_buffer(x, shape):
+    """A buffer of NaN, so that reading its unused part shows in the result."""
+    fill = float("nan") if x.is_floating_point() or x.is_complex() else 0
+    return x.new_full(shape, fill)
 
 
 def _swap(x, a, b):
@@ -17,19 +19,19 @@ def _swap(x, a, b):
 
 def _packed(x):
     width = x.shape[-1]
-    return _blank(x, (*x.shape[:-1], 2 * width))[..., width:].copy_(x)
+    return _nan_buffer(x, (*x.shape[:-1], 2 * width))[..., width:].copy_(x)
 
 
 def _unaligned(x):
-    return _blank(x, (*x.shape[:-1], x.shape[-1] + 3))[..., 1:-2].copy_(x)
+    return _nan_buffer(x, (*x.shape[:-1], x.shape[-1] + 3))[..., 1:-2].copy_(x)
 
 
 def _shifted(x):
-    return _blank(x, (x.numel() + 1,))[1:].view(x.shape).copy_(x)
+    return _nan_buffer(x, (x.numel() + 1,))[1:].view(x.shape).copy_(x)
 
 
 def _every_other(x):
-    return _blank(x, (*x.shape[:-1], 2 * x.shape[-1]))[..., ::2].copy_(x)
+    return _nan_buffer(x, (*x.shape[:-1], 2 * x.shape[-1]))[..., ::2].copy_(x)
 
 
 LAYOUTS = {

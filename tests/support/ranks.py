@@ -12,7 +12,9 @@ from multiprocessing.connection import wait
 import pytest
 from packaging.version import Version
 
-PATIENCE = 300
+from support import interpreter
+
+TIMEOUT_SECONDS = 300
 
 
 def _interpreter_can_loop():
@@ -37,10 +39,11 @@ def _serve(connection, rank, size, store, device_type):
         store=dist.FileStore(store, size),
         rank=rank,
         world_size=size,
-        timeout=datetime.timedelta(seconds=PATIENCE),
+        timeout=datetime.timedelta(seconds=TIMEOUT_SECONDS),
     )
     import liger_ops
 
+    interpreter.speed_up()
     while True:
         try:
             function, args, kernels = connection.recv()
@@ -57,7 +60,7 @@ def _serve(connection, rank, size, store, device_type):
 
 
 class Ranks(contextlib.AbstractContextManager):
-    """Started by the first `run`, and again after a failure, which may leave a rank waiting."""
+    """The processes start on the first `run`, and again after a rank has died or hung."""
 
     def __init__(self, size, device_type="cpu"):
         self.size, self.device_type = size, device_type
@@ -82,18 +85,21 @@ class Ranks(contextlib.AbstractContextManager):
             pytest.skip("Triton 3.6's interpreter needs numpy below 2.4")
         if not self.processes:
             self._start()
-        for connection in self.connections:
-            connection.send((function, args, kernels))
         waiting, failures = list(self.connections), []
-        while waiting and (ready := wait(waiting, 1 if failures else PATIENCE)):
-            for connection in ready:
-                waiting.remove(connection)
-                try:
-                    failures += filter(None, [connection.recv()])
-                except EOFError:
-                    failures.append("a rank died")
-        if waiting or "a rank died" in failures:
-            self.__exit__()
+        try:
+            for connection in self.connections:
+                connection.send((function, args, kernels))
+            while waiting and (ready := wait(waiting, 1 if failures else TIMEOUT_SECONDS)):
+                for connection in ready:
+                    waiting.remove(connection)
+                    try:
+                        failures += filter(None, [connection.recv()])
+                    except EOFError:
+                        failures.append("a rank died")
+        finally:
+            # Also when the test runs out of time, since the next would read a late reply.
+            if waiting or "a rank died" in failures:
+                self.__exit__()
         if waiting or failures:
             pytest.fail(failures[0] if failures else "the ranks hung", pytrace=False)
 
