@@ -31,9 +31,6 @@ def _ops_figure(cases: list[Record], title: str) -> Any:
             color, marker = _STYLES.get(name, ("black", "."))
             xs, rows = zip(*points, strict=True)
             axes.scatter(xs, rows, s=48, c=color, marker=marker, label=name, zorder=10 - order)
-    if bars := [(case["bar"], row) for row, case in enumerate(cases) if case["bar"]]:
-        xs, rows = zip(*bars, strict=True)
-        axes.scatter(xs, rows, s=150, c="black", marker="|", label="our bar", zorder=3)
 
     labels = []
     for case in cases:

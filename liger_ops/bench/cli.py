@@ -77,13 +77,7 @@ def _case_at(op: str, shape: Shape) -> Case:
         raise CommandError(f"{op} takes a shape {dims}, got {'x'.join(map(str, shape))}")
     if dims.endswith("HEAD_SIZE") and shape[-1] % 2:
         raise CommandError(f"{op} needs an even HEAD_SIZE, got {shape[-1]}")
-    barred = (case for cases in SUITES.values() for case in cases if case.bar)
-    return next((c for c in barred if (c.op, c.shape) == (op, shape)), Case(op, shape))
-
-
-def _in_dtype(case: Case, dtype: str) -> Case:
-    # A bar holds only for the dtype that it was set in.
-    return case if dtype == case.dtype else replace(case, dtype=dtype, bar=None, memory_bar=None)
+    return Case(op, shape)
 
 
 def select_cases(args: argparse.Namespace) -> list[Case]:
@@ -103,7 +97,9 @@ def select_cases(args: argparse.Namespace) -> list[Case]:
         cases = [case for case in cases if not args.op or case.op in args.op]
     if not cases:
         raise CommandError(f"those suites have no case of {', '.join(args.op)}")
-    return list(dict.fromkeys(_in_dtype(c, d) for c in cases for d in args.dtype or [c.dtype]))
+    if args.dtype:
+        cases = [replace(case, dtype=dtype) for case in cases for dtype in args.dtype]
+    return list(dict.fromkeys(cases))
 
 
 def _check_model_suites(args: argparse.Namespace) -> None:

@@ -120,8 +120,9 @@ def measure_case(
         "shape": list(case.shape),
         "dtype": case.dtype,
         "kind": "host" if case.host else "device",
-        "bar": case.bar,
-        "memory_bar": case.memory_bar,
+        # Nothing here reads these two, but released readers of format 1 need them present.
+        "bar": None,
+        "memory_bar": None,
         "floor": None,
         "implementations": timings,
     }

@@ -56,7 +56,6 @@ def _validate(results: Record) -> None:
         if case["kind"] not in ("device", "host"):
             continue  # from a later version
         case_label(case)
-        float(case["bar"] or 0), float(case["memory_bar"] or 0)
         for name, timing in timed(case).items():
             float(timing["host_forward_us"] + timing["host_backward_us"])
             if case["kind"] == "device":
@@ -118,10 +117,3 @@ def speedup(case: Record) -> float | None:
     times = {name: total_us(timing) for name, timing in timed(case).items()}
     ours = times.pop(OURS, None)
     return min(times.values()) / ours if ours and times else None
-
-
-def meets_bar(case: Record) -> bool:
-    reached = share(case)
-    if reached is None or reached < case["bar"]:
-        return False
-    return case["memory_bar"] is None or timed(case)[OURS]["extra_bytes"] <= case["memory_bar"]

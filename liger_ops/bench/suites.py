@@ -1,4 +1,4 @@
-"""The cases to time, and the share of its floor that each should reach."""
+"""The cases of each suite of single ops."""
 
 from dataclasses import dataclass
 
@@ -10,11 +10,7 @@ from liger_ops.bench.results import label
 class Case:
     op: str
     shape: Shape
-    bar: float | None = None
-    """The target for floor ÷ time, forward plus backward."""
     dtype: str = "bf16"
-    memory_bar: int | None = None
-    """The target for bytes above inputs and gradients."""
     host: bool = False
     """Time the host rather than the device."""
 
@@ -25,44 +21,41 @@ class Case:
 _LLAMA_HEADS = (4, 4096, 32, 8, 128)
 
 _OPS = [
-    Case("rms_norm", (16384, 4096), 0.90),
-    Case("rms_norm", (8192, 5120), 0.88),
-    Case("rms_norm", (16384, 1152), 0.75),
-    Case("rms_norm", (524288, 128), 0.90),
-    Case("rms_norm", (4096, 16384), 0.80),
-    Case("rms_norm", (1024, 65536), 0.55),
-    Case("layer_norm", (16384, 4096), 0.85),
-    Case("layer_norm", (8192, 5120), 0.82),
-    Case("layer_norm", (16384, 1152), 0.70),
-    Case("layer_norm", (4096, 16384), 0.70),
-    Case("poly_norm", (16384, 4096), 0.80),
-    Case("poly_norm", (4096, 16384), 0.65),
-    Case("swiglu", (8192, 14336), 1.00),
-    Case("geglu", (8192, 14336), 1.00),
-    Case("rope", _LLAMA_HEADS, 0.93),
-    Case("qwen2vl_mrope", _LLAMA_HEADS, 0.92),
-    Case("llama4_rope", _LLAMA_HEADS, 0.90),
-    Case("embedding", (128256, 4096, 16384), 0.70),
-    Case("tvd", (4096, 128256), 0.90),
-    Case("cross_entropy", (4096, 128256), 0.85),
+    Case("rms_norm", (16384, 4096)),
+    Case("rms_norm", (8192, 5120)),
+    Case("rms_norm", (16384, 1152)),
+    Case("rms_norm", (524288, 128)),
+    Case("rms_norm", (4096, 16384)),
+    Case("rms_norm", (1024, 65536)),
+    Case("layer_norm", (16384, 4096)),
+    Case("layer_norm", (8192, 5120)),
+    Case("layer_norm", (16384, 1152)),
+    Case("layer_norm", (4096, 16384)),
+    Case("poly_norm", (16384, 4096)),
+    Case("poly_norm", (4096, 16384)),
+    Case("swiglu", (8192, 14336)),
+    Case("geglu", (8192, 14336)),
+    Case("rope", _LLAMA_HEADS),
+    Case("qwen2vl_mrope", _LLAMA_HEADS),
+    Case("llama4_rope", _LLAMA_HEADS),
+    Case("embedding", (128256, 4096, 16384)),
+    Case("tvd", (4096, 128256)),
+    Case("cross_entropy", (4096, 128256)),
 ]
 
 _FUSED = [
-    *(Case("fused_add_rms_norm", (16384, width), 0.80) for width in (1152, 2048, 4096)),
+    *(Case("fused_add_rms_norm", (16384, width)) for width in (1152, 2048, 4096)),
     *(
-        Case("qk_norm_rope", (4, 4096, *heads), 0.80)
+        Case("qk_norm_rope", (4, 4096, *heads))
         for heads in ((32, 8, 128), (16, 8, 128), (8, 4, 256))
     ),
 ]
 
 _HEAD = [
-    Case("fused_linear_cross_entropy", shape, 1 / times_gemms, memory_bar=5 * 2**28)
-    for shape, times_gemms in (
-        ((8192, 2048, 128256), 1.15),
-        ((8192, 4096, 128256), 1.15),
-        ((8192, 1152, 262144), 1.20),
-        ((32768, 4096, 128256), 1.15),
-    )
+    Case("fused_linear_cross_entropy", (8192, 2048, 128256)),
+    Case("fused_linear_cross_entropy", (8192, 4096, 128256)),
+    Case("fused_linear_cross_entropy", (8192, 1152, 262144)),
+    Case("fused_linear_cross_entropy", (32768, 4096, 128256)),
 ]
 
 # Head sizes and hidden sizes of open models, and one beyond them.

@@ -7,10 +7,8 @@ from statistics import geometric_mean
 
 from liger_ops.bench import finetune, varlen
 from liger_ops.bench.results import (
-    OURS,
     Record,
     case_label,
-    meets_bar,
     names,
     share,
     speedup,
@@ -49,15 +47,9 @@ def _passes(timing: Record) -> str:
     return f"{timing['forward_us']:.0f}/{timing['backward_us']:.0f}"
 
 
-def _verdict(case: Record, bar: str) -> str:
-    if OURS not in case["implementations"]:
-        return bar
-    return f"{bar} {'met' if meets_bar(case) else 'MISSED'}"
-
-
 def _copy_rows(cases: Sequence[Record]) -> Rows:
     columns = names(cases)
-    rows = [["Case", "floor", *columns, "share", "bar", "speedup"]]
+    rows = [["Case", "floor", *columns, "share", "speedup"]]
     for case in cases:
         rows.append(
             [
@@ -65,7 +57,6 @@ def _copy_rows(cases: Sequence[Record]) -> Rows:
                 _passes(case["floor"]),
                 *_cells(case, columns, _passes),
                 _number(share(case), "{:.1%}"),
-                _verdict(case, f"{case['bar']:.0%}") if case["bar"] else "-",
                 _number(speedup(case), "{:.2f}x"),
             ]
         )
@@ -85,19 +76,15 @@ def _gemm_rows(cases: Sequence[Record]) -> Rows:
         return f"{total_us(timing) / 1e3:.1f} / {timing['extra_bytes'] / 2**30:.2f}"
 
     columns = names(cases)
-    rows = [["Case", "GEMMs", *columns, "ours/GEMMs", "bar", "speedup"]]
+    rows = [["Case", "GEMMs", *columns, "ours/GEMMs", "speedup"]]
     for case in cases:
-        reached, bar = share(case), "-"
-        if case["bar"]:
-            memory = f" / {case['memory_bar'] / 2**30:.2f}" if case["memory_bar"] else ""
-            bar = _verdict(case, f"{1 / case['bar']:.2f}x{memory}")
+        floor_share = share(case)
         rows.append(
             [
                 case_label(case).removeprefix(f"{case['op']} "),
                 f"{total_us(case['floor']) / 1e3:.1f}",
                 *_cells(case, columns, show),
-                _number(reached and 1 / reached, "{:.3f}x"),
-                bar,
+                _number(floor_share and 1 / floor_share, "{:.3f}x"),
                 _number(speedup(case), "{:.2f}x"),
             ]
         )
@@ -115,8 +102,6 @@ def _host_rows(cases: Sequence[Record]) -> Rows:
 
 def _summary(cases: Sequence[Record], kind: str) -> list[str]:
     lines = []
-    if barred := [case for case in cases if case["bar"] and OURS in case["implementations"]]:
-        lines.append(f"{kind}: {sum(map(meets_bar, barred))} of {len(barred)} bars met.")
     ratios = [(case_label(case), ratio) for case in cases if (ratio := speedup(case))]
     if ratios:
         mean = geometric_mean(ratio for _, ratio in ratios)
@@ -156,8 +141,8 @@ def render(results: Record, markdown: bool = False) -> str:
         tokens = " x ".join(map(str, steps[0]["batch"]))
         title = f"Training step, forward + backward, {tokens} tokens"
         tables.append((title, report.time_rows(steps), 2))
-        if len(bars := report.bar_rows(steps)) > 1:
-            tables.append(("Bars for a training step", bars, 2))
+        if len(ratios := report.ratio_rows(steps)) > 1:
+            tables.append(("Training step against each peer", ratios, 3))
     for op, group in itertools.groupby(results.get("varlen", []), itemgetter("op")):
         title = f"{op} on {varlen.TOKENS} tokens, forward + backward, µs"
         tables.append((title, varlen.rows(list(group)), 1))

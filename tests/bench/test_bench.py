@@ -2,6 +2,7 @@
 
 import json
 import time
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -57,10 +58,7 @@ def bench(monkeypatch, capsys, tmp_path, device):
 @pytest.fixture
 def tiny_suites(monkeypatch):
     for name in suites.DEFAULT_SUITES:
-        cases = [
-            Case(case.op, tiny(case.op), case.bar, case.dtype, case.memory_bar, case.host)
-            for case in suites.SUITES[name]
-        ]
+        cases = [replace(case, shape=tiny(case.op)) for case in suites.SUITES[name]]
         monkeypatch.setitem(suites.SUITES, name, list({c.op: c for c in cases}.values()))
 
 
@@ -78,6 +76,8 @@ def test_default_run_and_its_reports(bench, tiny_suites, tmp_path):
     saved = results.load(tmp_path / "run.json")
     assert saved["format"] == 1
     assert {case["op"] for case in saved["cases"]} == set(OPS)
+    # Released readers of format 1 refuse a case that lacks these fields.
+    assert all(case["bar"] is case["memory_bar"] is None for case in saved["cases"])
     assert [path.name for path in tmp_path.iterdir()] == ["run.json"]
 
     assert bench("--load run.json")[:2] == (0, table)
@@ -210,8 +210,6 @@ def test_summary_arithmetic(bench, tmp_path):
             "shape": [rows, 8],
             "dtype": "bf16",
             "kind": "device",
-            "bar": 0.75,
-            "memory_bar": None,
             "floor": {"kind": "copy", "forward_us": 30, "backward_us": 50},
             "implementations": {
                 name: {"forward_us": 40, "backward_us": total - 40, **extras}
@@ -222,9 +220,8 @@ def test_summary_arithmetic(bench, tmp_path):
     cases = [case(1, ours=100, eager=900, aten=800), case(2, ours=200, eager=100), {"kind": "new"}]
     results.save({**results.new_results({}), "cases": cases}, tmp_path / "run.json")
     table = " ".join(bench("--load run.json")[1].split())
-    assert "80.0% 75% met 8.00x" in table
-    assert "40.0% 75% MISSED 0.50x" in table
-    assert "1 of 2 bars met" in table
+    assert "80.0% 8.00x" in table
+    assert "40.0% 0.50x" in table
     assert "2.00x the speed" in table
     assert "Lost: rms_norm 2x8 bf16, 100% slower" in table
 

@@ -152,21 +152,41 @@ PEERS = [step("eager", 150, 30), step("torch.compile", 120, 20), step("liger-ker
 
 
 @pytest.mark.parametrize(
-    ("ours", "verdicts"),
+    ("ours", "over_compiled", "over_liger_kernel"),
     [
-        (step("patched + compiled", 100, 9), ["met", "met", "met"]),
-        (step("patched + compiled", 115, 9), ["MISSED", "met", "met"]),
-        (step("patched + compiled", 100, 10, graph_breaks=1), ["met", "MISSED", "MISSED"]),
-        (step("patched + compiled", 100, 9, loss=12.1), ["MISSED"] * 3),
-        (step("patched + compiled", 100, 9, gradient_norm=float("nan")), ["MISSED"] * 3),
-        (step("patched + compiled", 100, 9, padded=True), ["not measured"]),
-        (step("patched", 129, 9), ["met"]),
-        (step("patched", 131, 9), ["MISSED"]),
-        (step("patched", 1, 1, failed="no good"), ["MISSED"]),
+        (step("patched + compiled", 100, 9), ["1.200x", "0.450x"], ["1.300x", "0.900x"]),
+        (step("patched + compiled", 115, 10), ["1.043x", "0.500x"], ["1.130x", "1.000x"]),
+        (step("patched", 129, 9), ["0.930x", "0.450x"], ["1.008x", "0.900x"]),
+        (step("patched", 131, 11), ["0.916x", "0.550x"], ["0.992x", "1.100x"]),
     ],
 )
-def test_bars(ours, verdicts):
-    assert [row[-1] for row in report.bar_rows([*PEERS, ours])[1:]] == verdicts
+def test_speed_and_memory_are_compared_with_each_peer(ours, over_compiled, over_liger_kernel):
+    _, *rows = report.ratio_rows([*PEERS, ours])
+    assert rows == [
+        ["M, 2 layers", ours["variant"], "torch.compile", *over_compiled],
+        ["M, 2 layers", ours["variant"], "liger-kernel", *over_liger_kernel],
+    ]
+
+
+@pytest.mark.parametrize(
+    ("ours", "check"),
+    [
+        (step("patched + compiled", 100, 9, loss=12.1), "WRONG"),
+        (step("patched + compiled", 100, 9, gradient_norm=float("nan")), "WRONG"),
+        (step("patched + compiled", 100, 9, padded=True), "unchecked"),
+        (step("patched", 1, 1, failed="no good"), "failed"),
+    ],
+)
+def test_a_step_that_is_not_known_to_be_right_gets_no_ratios(ours, check):
+    assert report.check(ours, [*PEERS, ours]) == check
+    _, *rows = report.ratio_rows([*PEERS, ours])
+    assert rows == []
+
+
+def test_a_wrong_peer_and_unmeasured_memory_are_not_compared():
+    wrong = step("liger-kernel", 1, 1, loss=1.0)
+    _, row = report.ratio_rows([step("torch.compile", 120, 0), wrong, step("patched", 100, 0)])
+    assert row == ["M, 2 layers", "patched", "torch.compile", "1.200x", "-"]
 
 
 def test_the_command_times_saves_and_loads(tmp_path, monkeypatch, capsys):
@@ -181,7 +201,7 @@ def test_the_command_times_saves_and_loads(tmp_path, monkeypatch, capsys):
     flags = ["--suite", "steps", "--model", "Qwen3-0.6B", "--layers", "2", "--jobs", "2"]
     assert main(["bench", *flags, "--json", path, "--markdown"]) == 0
     printed = capsys.readouterr().out
-    assert "### Training step" in printed and "MISSED |" in printed
+    assert "### Training step" in printed and "0.992x |" in printed
     assert main(["bench", "--load", path, "--markdown"]) == 0
     assert capsys.readouterr().out == printed
 

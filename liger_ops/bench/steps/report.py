@@ -1,4 +1,4 @@
-"""Training steps as rows of tables: their times, their checks and the bars that they must meet."""
+"""Training steps as rows of tables: their times, their checks and their ratios to the peers."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,14 +8,6 @@ from liger_ops.bench.results import Record
 from liger_ops.bench.steps.tasks import COMPILED, EAGER, PATCHED, PATCHED_COMPILED
 
 _TOLERANCES = {"loss": 0.002, "gradient_norm": 0.02}  # relative to the stock model's
-# Our variant, whether padded, its peers, the figure, and the limit on its ratio to theirs.
-_BARS = (
-    (PATCHED_COMPILED, False, (LIGER_KERNEL, COMPILED), "speed", 1.10),
-    (PATCHED_COMPILED, False, (LIGER_KERNEL,), "memory", 0.95),
-    (PATCHED_COMPILED, False, (), "graph breaks", 0),
-    (PATCHED, False, (LIGER_KERNEL,), "speed", 1.0),
-    (PATCHED_COMPILED, True, (COMPILED,), "speed", 1.0),
-)
 
 
 def _model(step: Record) -> str:
@@ -76,46 +68,24 @@ def time_rows(steps: Sequence[Record]) -> list[list[str]]:
     return rows
 
 
-def _judge(
-    step: Record, steps: Sequence[Record], names: Sequence[str], figure: str, limit: float
-) -> tuple[str, str]:
-    """What was reached, and the verdict."""
-    if check(step, steps) in ("failed", "WRONG"):
-        return "-", "MISSED"
-    trusted = [s for s in _alike(step, steps) if check(s, steps) in ("ok", "reference")]
-    peers = [other for other in trusted if other["variant"] in names]
-    if step not in trusted or len(peers) < len(names):
-        return "-", "not measured"
-    if figure == "graph breaks":
-        reached, met = str(step["graph_breaks"]), step["graph_breaks"] <= limit
-    elif figure == "speed":
-        ratio = min(peer["ms"] for peer in peers) / step["ms"]
-        reached, met = f"{ratio:.3f}x", ratio >= limit
-    elif least := min(peer["peak_bytes"] for peer in peers):
-        ratio = step["peak_bytes"] / least
-        reached, met = f"{ratio:.3f}x", ratio <= limit
-    else:
-        return "-", "not measured"  # a CPU has no memory gauge
-    return reached, "met" if met else "MISSED"
-
-
-def bar_rows(steps: Sequence[Record]) -> list[list[str]]:
-    rows = [["Model", "Bar", "reached", "verdict"]]
-    for step in steps:
-        for variant, padded, names, figure, limit in _BARS:
-            if (step["variant"], step["padded"]) == (variant, padded):
-                bar = f"{limit} {figure}"
-                if names:
-                    sign = "≥" if figure == "speed" else "≤"
-                    bar = f"{figure} {sign} {limit:.2f}x {' and '.join(names)}"
-                verdict = _judge(step, steps, names, figure, limit)
-                rows.append([_model(step), f"{_variant(step)}: {bar}", *verdict])
+def ratio_rows(steps: Sequence[Record]) -> list[list[str]]:
+    """Each patched variant against each peer, where both gave the stock model's numbers."""
+    correct = [step for step in steps if check(step, steps) in ("ok", "reference")]
+    rows = [["Model", "Variant", "Peer", "speedup", "memory"]]
+    for step in correct:
+        if step["variant"] not in (PATCHED, PATCHED_COMPILED):
+            continue
+        for peer in _alike(step, correct):
+            if peer["variant"] in (COMPILED, LIGER_KERNEL):
+                speedup = f"{peer['ms'] / step['ms']:.3f}x"
+                # On a CPU, memory is not measured and the peak is 0.
+                peak = peer["peak_bytes"]
+                memory = f"{step['peak_bytes'] / peak:.3f}x" if peak else "-"
+                rows.append([_model(step), _variant(step), peer["variant"], speedup, memory])
     return rows
 
 
 def notes(steps: Sequence[Record]) -> Iterator[str]:
-    if verdicts := [row[-1] for row in bar_rows(steps)[1:]]:
-        yield f"Training steps: {verdicts.count('met')} of {len(verdicts)} bars met."
     if steps:
         yield "First steps include compiling, in processes that share the CPU and the disk caches."
     for step in steps:
