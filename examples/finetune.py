@@ -20,7 +20,7 @@ import transformers
 import liger_ops
 from liger_ops._cli import CommandError, default_device, positive_int
 from liger_ops.bench.steps import MODELS
-from liger_ops.demo.passages import read_passages
+from liger_ops.demo.text import read_passages
 
 DEVICE = default_device()
 ON_GPU = DEVICE.type == "cuda"

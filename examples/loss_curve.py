@@ -23,7 +23,7 @@ from transformers import (
 
 import liger_ops
 from liger_ops._cli import CommandError, default_device, environment, positive_int
-from liger_ops.demo.passages import read_passages
+from liger_ops.demo.text import read_passages
 
 LEARNING_RATE = 1e-3
 BATCH, LONGEST = 8, 1024

@@ -9,7 +9,9 @@ from support.doc_samples import documented
 
 import liger_ops
 from liger_ops.__main__ import main
-from liger_ops.demo.cli import count_graph_breaks, read_text
+from liger_ops._cli import CommandError
+from liger_ops.demo.cli import count_graph_breaks
+from liger_ops.demo.text import read_passages, read_text
 
 
 def field(name, output):
@@ -54,6 +56,18 @@ def test_graph_breaks_are_counted():
 
 def test_default_text_ships_with_python():
     assert len(read_text(None)) > 100_000
+
+
+def test_passages_do_not_depend_on_how_the_file_was_saved(tmp_path):
+    text = "\n\n".join(f"Paragraph {n}, café.\nIts second line." for n in range(40))
+    clean, windows, latin = (tmp_path / name for name in "abc")
+    clean.write_bytes(text.encode())
+    windows.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    latin.write_bytes(text.encode("latin-1"))
+    assert read_passages(windows) == read_passages(clean)
+    assert len({len(passage) for passage in read_passages(clean)}) > 3
+    with pytest.raises(CommandError, match="is not UTF-8"):
+        read_passages(latin)
 
 
 @pytest.mark.parametrize(("content", "message"), [(None, "cannot read"), ("", "0 bytes")])

@@ -11,15 +11,17 @@ from pathlib import Path
 import torch
 
 from liger_ops._cli import CommandError, environment, positive_int
-from liger_ops.bench import chart, finetune, peers, steps, table, varlen
-from liger_ops.bench.measure import measure_case
-from liger_ops.bench.ops import OPS, Shape
+from liger_ops.bench import chart, finetune, steps, table, varlen
 from liger_ops.bench.probe import CudaProbe, Probe, is_broken
 from liger_ops.bench.progress import Progress, stopwatch
-from liger_ops.bench.results import OURS, Record, load, new_results, save
-from liger_ops.bench.suites import DEFAULT_SUITES, SUITES, Case
-from liger_ops.bench.trial import DTYPES
-from liger_ops.bench.warm import warm_caches
+from liger_ops.bench.results import LIGER_KERNEL, OURS, Record, load, new_results, save
+from liger_ops.bench.single_ops import peers
+from liger_ops.bench.single_ops.measure import measure_case
+from liger_ops.bench.single_ops.ops import OPS, Shape
+from liger_ops.bench.single_ops.report import progress_line
+from liger_ops.bench.single_ops.suites import DEFAULT_SUITES, SUITES, Case
+from liger_ops.bench.single_ops.trial import DTYPES
+from liger_ops.bench.single_ops.warm import warm_caches
 
 # These suites have no cases of single ops, and run only when they are asked for.
 _OTHER_SUITES = _STEPS, _FINETUNE, _VARLEN = "steps", "finetune", "varlen"
@@ -133,12 +135,12 @@ def _select_workloads(args: argparse.Namespace) -> list[finetune.Workload]:
 
 def _select_implementations(chosen: list[str] | None) -> list[str]:
     names = list(dict.fromkeys(chosen or peers.DEFAULT_IMPLEMENTATIONS))
-    if peers.LIGER_KERNEL in names and find_spec("liger_kernel") is None:
+    if LIGER_KERNEL in names and find_spec("liger_kernel") is None:
         message = "liger-kernel is not installed (pip install liger-kernel)"
         if chosen:
             raise CommandError(message)
         print(f"{message}, so it is left out", file=sys.stderr)
-        names.remove(peers.LIGER_KERNEL)
+        names.remove(LIGER_KERNEL)
     return names
 
 
@@ -183,7 +185,7 @@ def _benchmark(args: argparse.Namespace) -> tuple[Record, bool]:
                 save(results, args.json)
             progress(f"timed {case['op']}: {case['case']}")
             succeeded &= "failed" not in case["implementations"][OURS]
-    has_liger_kernel = peers.LIGER_KERNEL in implementations
+    has_liger_kernel = LIGER_KERNEL in implementations
     how = (args.jobs or 1, steps.Settings(device=str(probe.device)), args.json, results, progress)
     torch.cuda.empty_cache()
     if models and not is_broken(probe.device):
@@ -212,7 +214,7 @@ def _time_cases(
         results["cases"].append(record)
         if args.json:
             save(results, args.json)
-        progress(f"timed {index}/{len(cases)} {case}: {table.progress_line(record)}")
+        progress(f"timed {index}/{len(cases)} {case}: {progress_line(record)}")
         succeeded &= "failed" not in record["implementations"].get(OURS, {})
         if is_broken(probe.device):
             progress("stopping: a kernel faulted the device; with --jobs such a kernel is skipped")

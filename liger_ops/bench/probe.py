@@ -5,6 +5,8 @@ from typing import Protocol
 
 import torch
 
+# A device time is the median of this many runs.
+REPEATS = 15
 # Past this, the host is waiting on the device, and no head start can hide that.
 _MAX_SPIN_US = 5000.0
 

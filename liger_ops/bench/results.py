@@ -11,12 +11,20 @@ from liger_ops._cli import CommandError
 
 FORMAT = 1
 OURS = "ours"
+LIGER_KERNEL = "liger-kernel"
 Record = dict[str, Any]
+# A table's cells, with its header first.
+Rows = list[list[str]]
 
 
 def new_results(environment: dict[str, str]) -> Record:
     dated = {**environment, "date": time.strftime("%Y-%m-%d")}
     return {"format": FORMAT, "environment": dated, "cases": []}
+
+
+def describe(error: Exception) -> str:
+    """The error in one short line, for a record's `failed` field."""
+    return " ".join(f"{type(error).__name__}: {error}".split())[:400]
 
 
 def save(results: Record, path: Path) -> None:

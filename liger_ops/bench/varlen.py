@@ -14,9 +14,8 @@ from torch import Tensor
 import liger_ops
 from liger_ops.bench.finetune.setups import flash_varlen
 from liger_ops.bench.finetune.workloads import packed_lengths
-from liger_ops.bench.measure import REPEATS, describe
-from liger_ops.bench.probe import Probe
-from liger_ops.bench.results import OURS, Record
+from liger_ops.bench.probe import REPEATS, Probe
+from liger_ops.bench.results import OURS, Record, Rows, describe
 
 TOKENS = 8192
 HEAD = (2048, 151936)
@@ -136,7 +135,7 @@ def measure(probe: Probe) -> Iterator[Record]:
     }
 
 
-def rows(cases: list[Record]) -> list[list[str]]:
+def rows(cases: list[Record]) -> Rows:
     names = list(dict.fromkeys(name for case in cases for name in case["implementations"]))
     table = [["Case", *names, "ours / fastest other"]]
     for case in cases:

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from liger_ops._cli import CommandError, default_device, environment, positive_int
 from liger_ops.demo.model import CONTEXT, Decoder
+from liger_ops.demo.text import read_text
 from liger_ops.demo.twin import twin_loss
 
 BATCH = 16
 LEARNING_RATE = 2e-3
-MAX_TEXT_BYTES = 2**26
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,24 +26,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--steps", type=positive_int, default=100, metavar="N", help="steps to train (default: 100)"
     )
     parser.set_defaults(run=run)
-
-
-def read_text(path: Path | None) -> Tensor:
-    if path is None:
-        try:
-            from pydoc_data.topics import topics
-        except ImportError:
-            raise CommandError("this Python ships no help text; pass --text FILE") from None
-        data = "\n".join(topics.values()).encode()
-    else:
-        try:
-            with path.open("rb") as file:
-                data = file.read(MAX_TEXT_BYTES)
-        except OSError as error:
-            raise CommandError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) <= CONTEXT:
-        raise CommandError(f"{path} has {len(data)} bytes; at least {CONTEXT + 1} are needed")
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
 def batches(text: Tensor, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:

@@ -10,10 +10,11 @@ import torch
 
 import liger_ops
 from liger_ops.__main__ import main
-from liger_ops.bench import cli, measure, peers, results, suites, trial, warm
-from liger_ops.bench.ops import OPS
+from liger_ops.bench import cli, results
 from liger_ops.bench.probe import CudaProbe
-from liger_ops.bench.suites import Case
+from liger_ops.bench.single_ops import measure, peers, suites, trial, warm
+from liger_ops.bench.single_ops.ops import OPS
+from liger_ops.bench.single_ops.suites import Case
 
 TINY = {2: (6, 40), 3: (12, 16, 20), 5: (2, 3, 3, 1, 16)}
 

@@ -12,11 +12,9 @@ from support.doc_samples import ROOT, documented
 import liger_ops
 from bench.test_bench_steps import QUICK, TINY
 from liger_ops.__main__ import main
-from liger_ops._cli import CommandError
 from liger_ops.bench import cli, finetune, steps, varlen
 from liger_ops.bench.finetune import SETUPS, WORKLOADS, Task, Workload
 from liger_ops.bench.steps.report import check
-from liger_ops.demo.passages import read_passages
 
 
 @pytest.mark.parametrize("workload", WORKLOADS[:2], ids=lambda workload: workload.name)
@@ -99,15 +97,3 @@ def test_finetune_example(capsys, reference, monkeypatch):
     assert (stock[0], patched[0]) == ("stock", "patched")
     assert float(patched[1].replace(",", "")) > 0
     assert float(patched[3]) == pytest.approx(float(stock[3]), abs=0.01)
-
-
-def test_passages_do_not_depend_on_how_the_file_was_saved(tmp_path):
-    text = "\n\n".join(f"Paragraph {n}, café.\nIts second line." for n in range(40))
-    clean, windows, latin = (tmp_path / name for name in "abc")
-    clean.write_bytes(text.encode())
-    windows.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
-    latin.write_bytes(text.encode("latin-1"))
-    assert read_passages(windows) == read_passages(clean)
-    assert len({len(passage) for passage in read_passages(clean)}) > 3
-    with pytest.raises(CommandError, match="is not UTF-8"):
-        read_passages(latin)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from liger_ops.bench.finetune.setups import EXPERT, PATCHED, PATCHED_LAYERS, PATCHED_WHOLE
-from liger_ops.bench.results import Record
+from liger_ops.bench.results import Record, Rows
 from liger_ops.bench.steps.report import check
 
 _COLOURS = {
@@ -36,7 +36,7 @@ def _over_expert(run: Record, runs: Sequence[Record]) -> str:
     return "-"
 
 
-def rows(runs: Sequence[Record]) -> list[list[str]]:
+def rows(runs: Sequence[Record]) -> Rows:
     header = ["tokens/s", "ms", "peak GiB", "over expert", "first pass, s", "graphs", "breaks"]
     table = [["Workload", "Set-up", *header, "check"]]
     for run in runs:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from liger_ops.bench.finetune.workloads import Workload
-from liger_ops.bench.peers import LIGER_KERNEL
+from liger_ops.bench.results import LIGER_KERNEL
 from liger_ops.bench.steps.models import Model
 from liger_ops.bench.steps.tasks import (
     COMPILED,

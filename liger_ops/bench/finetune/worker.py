@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from liger_ops.bench.finetune import report
+from liger_ops.bench.finetune.report import progress_line
 from liger_ops.bench.finetune.setups import Task
 from liger_ops.bench.probe import synchronize
 from liger_ops.bench.results import Record
@@ -144,4 +144,4 @@ def _describe(task: Task, settings: Settings) -> Record:
     return {"workload": task.workload.name}
 
 
-SUITE = Suite("finetune", _describe, _measure, report.progress_line)
+SUITE = Suite("finetune", _describe, _measure, progress_line)

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from liger_ops.bench.peers import LIGER_KERNEL
-from liger_ops.bench.results import Record
+from liger_ops.bench.results import LIGER_KERNEL, Record, Rows
 from liger_ops.bench.steps.tasks import COMPILED, EAGER, PATCHED, PATCHED_COMPILED
 
 _TOLERANCES = {"loss": 0.002, "gradient_norm": 0.02}  # relative to the stock model's
@@ -50,7 +49,7 @@ def succeeded(steps: Sequence[Record]) -> bool:
     return all(check(step, steps) not in ("failed", "WRONG") for step in ours)
 
 
-def time_rows(steps: Sequence[Record]) -> list[list[str]]:
+def time_rows(steps: Sequence[Record]) -> Rows:
     header = ["ms", "peak GiB", "first step, s", "graph breaks", "loss", "gradient norm"]
     rows = [["Model", "Variant", *header, "check"]]
     for step in steps:
@@ -68,7 +67,7 @@ def time_rows(steps: Sequence[Record]) -> list[list[str]]:
     return rows
 
 
-def ratio_rows(steps: Sequence[Record]) -> list[list[str]]:
+def ratio_rows(steps: Sequence[Record]) -> Rows:
     """Each patched variant against each peer, where both gave the stock model's numbers."""
     correct = [step for step in steps if check(step, steps) in ("ok", "reference")]
     rows = [["Model", "Variant", "Peer", "speedup", "memory"]]

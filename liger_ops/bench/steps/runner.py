@@ -15,9 +15,8 @@ import torch
 from liger_ops._cli import environment
 from liger_ops.bench.progress import Progress, stopwatch
 from liger_ops.bench.results import Record, new_results, save
-from liger_ops.bench.steps import worker
 from liger_ops.bench.steps.tasks import Settings, Task
-from liger_ops.bench.steps.worker import STEPS, Suite
+from liger_ops.bench.steps.worker import STEPS, Suite, rehearses, touch_device, work
 
 _REHEARSALS = 3  # at once, since each holds a step's activations
 _EXIT_SECONDS = 10.0
@@ -34,10 +33,10 @@ def _context(tasks: Sequence[Task], settings: Settings, progress: Progress) -> A
                 *(f"transformers.models.{family}.modeling_{family}" for family in families),
                 "transformers.models.auto.modeling_auto",
                 *(["torch._inductor.compile_fx"] if settings.backend == "inductor" else []),
-                worker.__name__,
+                work.__module__,
             ]
         )
-        canary = context.Process(target=worker.touch_device, args=(settings.device,), daemon=True)
+        canary = context.Process(target=touch_device, args=(settings.device,), daemon=True)
         try:
             # Otherwise torch.cuda.is_available() starts the driver, which no fork survives.
             with mock.patch.dict(os.environ, PYTORCH_NVML_BASED_CUDA_CHECK="1"):
@@ -70,7 +69,7 @@ class _Worker:
         }
         self.connection, self._theirs = context.Pipe()
         self._process = context.Process(
-            target=worker.work, args=(self._theirs, suite, task, settings, alone)
+            target=work, args=(self._theirs, suite, task, settings, alone)
         )
 
     def start(self) -> None:
@@ -118,12 +117,12 @@ def _waves(tasks: Sequence[Task], jobs: int) -> Iterator[list[Task]]:
 def _prepare(workers: Sequence[_Worker], at_once: int, timeout: float, progress: Progress) -> None:
     """Return when every worker is waiting for its turn, or has failed."""
     deadline = time.monotonic() + timeout
-    queued = [w for w in workers if worker.rehearses(w.task.variant)]
+    queued = [w for w in workers if rehearses(w.task.variant)]
     busy = [w for w in workers if w not in queued]
     for each in busy:
         each.start()
     while busy or queued:
-        while queued and sum(worker.rehearses(w.task.variant) for w in busy) < at_once:
+        while queued and sum(rehearses(w.task.variant) for w in busy) < at_once:
             busy.append(queued.pop(0))
             busy[-1].start()
         answered = wait([w.connection for w in busy], max(0.0, deadline - time.monotonic()))

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import liger_ops
-from liger_ops.bench.peers import LIGER_KERNEL
+from liger_ops.bench.results import LIGER_KERNEL
 from liger_ops.bench.steps.models import Model
 
 EAGER = "eager"

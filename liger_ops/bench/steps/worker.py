@@ -16,10 +16,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from liger_ops.bench.measure import describe
 from liger_ops.bench.probe import synchronize
-from liger_ops.bench.results import Record
-from liger_ops.bench.steps import report
+from liger_ops.bench.results import Record, describe
+from liger_ops.bench.steps.report import progress_line
 from liger_ops.bench.steps.tasks import Settings, Task, Variant
 
 
@@ -169,7 +168,7 @@ class Suite(NamedTuple):
     progress_line: Callable[[Record], str]
 
 
-STEPS = Suite("steps", _describe, _measure, report.progress_line)
+STEPS = Suite("steps", _describe, _measure, progress_line)
 
 
 def work(connection: Connection, suite: Suite, task: Any, settings: Settings, alone: bool) -> None:

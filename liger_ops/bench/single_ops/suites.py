@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from liger_ops.bench.ops import Shape
 from liger_ops.bench.results import label
+from liger_ops.bench.single_ops.ops import Shape
 
 
 @dataclass(frozen=True)

@@ -8,21 +8,23 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from liger_ops.bench import peers
-from liger_ops.bench.ops import OPS
-from liger_ops.bench.probe import Probe, is_broken, synchronize
-from liger_ops.bench.results import Record
-from liger_ops.bench.suites import Case
-from liger_ops.bench.trial import TOLERANCES, Inputs, Trial, expected, largest_error, make_inputs
+from liger_ops.bench.probe import REPEATS, Probe, is_broken, synchronize
+from liger_ops.bench.results import Record, describe
+from liger_ops.bench.single_ops import peers
+from liger_ops.bench.single_ops.ops import OPS
+from liger_ops.bench.single_ops.suites import Case
+from liger_ops.bench.single_ops.trial import (
+    TOLERANCES,
+    Inputs,
+    Trial,
+    expected,
+    largest_error,
+    make_inputs,
+)
 
-REPEATS = 15
 GEMM_REPEATS = 3  # each takes tens of milliseconds
 HOST_CALLS = 100
 HOST_ROUNDS = 9
-
-
-def describe(error: Exception) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())[:400]
 
 
 def _host_us(work: Callable[[], object], device: torch.device, calls: int = 1) -> float:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from liger_ops.bench import formulas
+from liger_ops.bench.single_ops import formulas
 
 Shape = tuple[int, ...]
 

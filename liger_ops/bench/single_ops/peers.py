@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 import liger_ops
-from liger_ops.bench.formulas import EPS, Pair
-from liger_ops.bench.ops import OPS, Op
-from liger_ops.bench.results import OURS
+from liger_ops.bench.results import LIGER_KERNEL, OURS
+from liger_ops.bench.single_ops.formulas import EPS, Pair
+from liger_ops.bench.single_ops.ops import OPS, Op
 
-LIGER_KERNEL = "liger-kernel"
 DEFAULT_IMPLEMENTATIONS = (OURS, "eager", "aten", "inductor", LIGER_KERNEL)
 IMPLEMENTATIONS = (*DEFAULT_IMPLEMENTATIONS, "inductor-autotune")
 

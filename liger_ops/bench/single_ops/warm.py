@@ -10,17 +10,17 @@ from typing import Any
 
 import torch
 
-from liger_ops.bench import peers
-from liger_ops.bench.measure import describe
-from liger_ops.bench.ops import OPS
 from liger_ops.bench.probe import Probe, is_broken, synchronize
-from liger_ops.bench.suites import Case
-from liger_ops.bench.trial import DTYPES, Trial, make_inputs
+from liger_ops.bench.results import LIGER_KERNEL, OURS, describe
+from liger_ops.bench.single_ops import peers
+from liger_ops.bench.single_ops.ops import OPS
+from liger_ops.bench.single_ops.suites import Case
+from liger_ops.bench.single_ops.trial import DTYPES, Trial, make_inputs
 
 Task = tuple[Case, str]
 
 # Slowest first. max-autotune is left out: it would choose its kernels on a contended device.
-_COMPILED = ("inductor", peers.OURS, peers.LIGER_KERNEL)
+_COMPILED = ("inductor", OURS, LIGER_KERNEL)
 _CONTEXT_BYTES = 2**30
 _EXIT_SECONDS = 4.0
 
@@ -96,8 +96,8 @@ def _preload(implementations: Sequence[str], device: torch.device) -> None:
             if "inductor-autotune" not in implementations:
                 _compile_in_process()
             torch.compile(lambda x: x + 1)(torch.ones(8, device=device, requires_grad=True))
-        if peers.LIGER_KERNEL in implementations:
-            peers.build(peers.LIGER_KERNEL, "rms_norm")
+        if LIGER_KERNEL in implementations:
+            peers.build(LIGER_KERNEL, "rms_norm")
 
 
 def warm_caches(

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from liger_ops.bench import peers
-from liger_ops.bench.ops import OPS, Maker
-from liger_ops.bench.suites import Case
+from liger_ops.bench.results import LIGER_KERNEL
+from liger_ops.bench.single_ops import peers
+from liger_ops.bench.single_ops.ops import OPS, Maker
+from liger_ops.bench.single_ops.suites import Case
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # On the relative L2 error. Loose enough for a peer that sums in 16 bits; a wrong one is near 1.
@@ -61,7 +62,7 @@ class Trial:
         self._function = peers.build(implementation, inputs.case.op)
         self._args, self._upstream = inputs.args, inputs.upstream
         self._restore: list[tuple[Tensor, Tensor]] = []
-        if implementation == peers.LIGER_KERNEL:  # it overwrites inputs and upstream gradients
+        if implementation == LIGER_KERNEL:  # it overwrites inputs and upstream gradients
             self._args = [_copy(arg) for arg in inputs.args]
             self._upstream = [_copy(gradient) for gradient in inputs.upstream]
             self._restore = [
