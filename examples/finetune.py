@@ -43,9 +43,9 @@ class Meter(transformers.TrainerCallback):
             torch.get_device_module(DEVICE).synchronize()
             now, tokens = time.perf_counter(), int(state.num_input_tokens_seen)
             if state.global_step < args.max_steps:
-                self.start = now, tokens
+                self.start_time, self.start_tokens = now, tokens
             else:
-                self.tokens_per_second = (tokens - self.start[1]) / (now - self.start[0])
+                self.tokens_per_second = (tokens - self.start_tokens) / (now - self.start_time)
 
 
 def load_model(name: str | None) -> Any:
@@ -64,7 +64,7 @@ def load_tokenizer(name: str | None) -> Any:
 
 
 def train(model: Any, tokenizer: Any, rows: list[Any], steps: int) -> str:
-    """Returns a line of the table."""
+    """Returns the speed, the peak memory and the mean loss, formatted as a row of the table."""
     meter = Meter()
     if ON_GPU:
         torch.cuda.reset_peak_memory_stats()

@@ -127,7 +127,7 @@ class PolyNorm(nn.Module):
     def __init__(
         self, eps: float = 1e-6, device: Device = None, dtype: torch.dtype | None = None
     ) -> None:
-        if eps >= 1:  # the other norms take their width first
+        if eps >= 1:  # most likely a width, which the other norms take first
             raise ValueError(f"PolyNorm: eps must be below 1, got {eps}; it takes no width")
         super().__init__()
         self.eps = eps
@@ -325,7 +325,7 @@ class FusedLinearCrossEntropyLoss(_CrossEntropy):
     """
 
     ce_weight: Tensor | None
-    # Older pickles lack it.
+    # The default for pickles that were saved before this attribute existed.
     skip_ignored = False
 
     def __init__(

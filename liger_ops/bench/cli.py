@@ -35,14 +35,14 @@ def _shape(text: str) -> Shape:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    def several(flag: str, choices: list[str], default: str) -> None:
+    def add_choices(flag: str, choices: list[str], default: str) -> None:
         summary = f"any of {', '.join(choices)} (default: {default})"
         parser.add_argument(
             flag, nargs="+", action="extend", choices=choices, metavar="NAME", help=summary
         )
 
-    several("--suite", [*SUITES, *_OTHER_SUITES], " ".join(DEFAULT_SUITES))
-    several("--op", list(OPS), "all")
+    add_choices("--suite", [*SUITES, *_OTHER_SUITES], " ".join(DEFAULT_SUITES))
+    add_choices("--op", list(OPS), "all")
     parser.add_argument(
         "--shape",
         nargs="+",
@@ -50,10 +50,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=_shape,
         help="time --op at these shapes, such as 8192x4096, instead of a suite's",
     )
-    several("--dtype", list(DTYPES), "each case's own, mostly bf16")
-    several("--impl", list(peers.IMPLEMENTATIONS), "all installed but inductor-autotune")
+    add_choices("--dtype", list(DTYPES), "each case's own, mostly bf16")
+    add_choices("--impl", list(peers.IMPLEMENTATIONS), "all installed but inductor-autotune")
     models = dict.fromkeys([*steps.MODELS, *(each.model.name for each in finetune.WORKLOADS)])
-    several("--model", list(models), "all; for --suite steps or finetune")
+    add_choices("--model", list(models), "all; for --suite steps or finetune")
     parser.add_argument(
         "--layers",
         type=positive_int,
@@ -145,7 +145,7 @@ def _select_implementations(chosen: list[str] | None) -> list[str]:
 
 
 def _check_outputs(args: argparse.Namespace) -> None:
-    """Fail before the run rather than after it."""
+    """Refuse an output file that cannot be written now, rather than after a long run."""
     paths = [path.resolve() for path in (args.json, args.chart, args.load) if path]
     if len(set(paths)) < len(paths):
         raise CommandError("--json, --chart and --load must name different files")
@@ -179,20 +179,17 @@ def _benchmark(args: argparse.Namespace) -> tuple[Record, bool]:
     results = new_results(environment(probe.device))
     succeeded = not cases or _time_cases(args, cases, implementations, probe, results, progress)
     if _VARLEN in (args.suite or ()) and not is_broken(probe.device):
-        for case in varlen.measure(probe):
-            results.setdefault(_VARLEN, []).append(case)
-            if args.json:
-                save(results, args.json)
-            progress(f"timed {case['op']}: {case['case']}")
-            succeeded &= "failed" not in case["implementations"][OURS]
+        succeeded &= _time_varlen(args, probe, results, progress)
     has_liger_kernel = LIGER_KERNEL in implementations
-    how = (args.jobs or 1, steps.Settings(device=str(probe.device)), args.json, results, progress)
+    settings = steps.Settings(device=str(probe.device))
+    run_options = (args.jobs or 1, settings, args.json, results, progress)
     torch.cuda.empty_cache()
     if models and not is_broken(probe.device):
-        steps.run_tasks(steps.default_tasks(models, has_liger_kernel), *how)
+        steps.run_tasks(steps.default_tasks(models, has_liger_kernel), *run_options)
         succeeded &= steps.report.succeeded(results[_STEPS])
     if workloads and not is_broken(probe.device):
-        steps.run_tasks(finetune.default_tasks(workloads, has_liger_kernel), *how, finetune.SUITE)
+        tasks = finetune.default_tasks(workloads, has_liger_kernel)
+        steps.run_tasks(tasks, *run_options, finetune.SUITE)
         succeeded &= finetune.report.succeeded(results[_FINETUNE])
     return results, succeeded
 
@@ -219,6 +216,19 @@ def _time_cases(
         if is_broken(probe.device):
             progress("stopping: a kernel faulted the device; with --jobs such a kernel is skipped")
             return False
+    return succeeded
+
+
+def _time_varlen(
+    args: argparse.Namespace, probe: Probe, results: Record, progress: Progress
+) -> bool:
+    succeeded = True
+    for case in varlen.measure(probe):
+        results.setdefault(_VARLEN, []).append(case)
+        if args.json:
+            save(results, args.json)
+        progress(f"timed {case['op']}: {case['case']}")
+        succeeded &= "failed" not in case["implementations"][OURS]
     return succeeded
 
 

@@ -1,4 +1,4 @@
-"""The device's clock and memory gauge: all of the benchmark that needs a GPU."""
+"""Measures device time and memory. Tests without a GPU substitute another `Probe`."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -7,7 +7,7 @@ import torch
 
 # A device time is the median of this many runs.
 REPEATS = 15
-# Past this, the host is waiting on the device, and no head start can hide that.
+# Work that takes longer to launch is waiting for the device, which no spin can hide.
 _MAX_SPIN_US = 5000.0
 
 
@@ -40,10 +40,10 @@ class CudaProbe:
     def __init__(self) -> None:
         self.device = torch.device("cuda")
         cache = torch.cuda.get_device_properties(self.device).L2_cache_size
-        self._filler = torch.rand(max(4 * cache, 2**28) // 4, device=self.device)
+        self._l2_filler = torch.rand(max(4 * cache, 2**28) // 4, device=self.device)
         self._start = torch.cuda.Event(enable_timing=True)
         self._end = torch.cuda.Event(enable_timing=True)
-        # An idle card starts at a low clock. The fastest rate keeps every spin long enough.
+        # An idle card starts at a low clock. Assuming the fastest keeps every spin long enough.
         cycles = 10**7
         fastest = min(self._elapsed_us(lambda: torch.cuda._sleep(cycles)) for _ in range(10))
         self._cycles_per_us = cycles / fastest
@@ -56,8 +56,8 @@ class CudaProbe:
         return self._start.elapsed_time(self._end) * 1e3
 
     def device_us(self, work: Callable[[], object], host_us: float) -> float:
-        # Evict by reading: a fill would leave dirty lines for the timed work to write back.
-        self._filler.sum()
+        # Empty the L2 cache by reading. Writing would leave dirty lines for `work` to write back.
+        self._l2_filler.sum()
         # The device spins while the host queues the work, so the events see no launch gaps.
         torch.cuda._sleep(int(min(2 * host_us + 300, _MAX_SPIN_US) * self._cycles_per_us))
         return self._elapsed_us(work)

@@ -4,6 +4,7 @@ import json
 import os
 import time
 from collections.abc import Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -57,39 +58,56 @@ def load(path: Path) -> Record:
     return results
 
 
+def _require(record: Record, kind: Any, *fields: str) -> None:
+    for field in fields:
+        if not isinstance(record[field], kind):
+            raise TypeError(f"{field} is {record[field]!r}")
+
+
+def _require_duration(record: Record, field: str) -> None:
+    """For a time that the tables divide by."""
+    _require(record, Real, field)
+    if record[field] == 0:
+        raise ValueError(f"{field} is 0")
+
+
+def _validate_case(case: Record) -> None:
+    case_label(case)
+    for name, timing in timed(case).items():
+        _require(timing, Real, "host_forward_us", "host_backward_us")
+        if case["kind"] == "device":
+            _require(timing, Real, "extra_bytes")
+            _require(case["floor"], str, "kind")
+            share(case, name)
+
+
+def _validate_training(run: Record, *figures: str) -> None:
+    """The fields that `steps` and `finetune` share, and the `figures` of a run that finished."""
+    _require(run, str, "model", "variant")
+    _require(run, int, "layers", "stock", "compiled")
+    if "failed" not in run:
+        _require_duration(run, "ms")
+        _require(run, Real, "peak_bytes", "loss", "gradient_norm", *figures)
+
+
 def _validate(results: Record) -> None:
-    """Read every field that the table and the chart will."""
-    dict(results["environment"])
+    """Raise now if the tables or the chart would fail on a missing or mistyped field."""
+    _require(results, dict, "environment")
     for case in results["cases"]:
-        if case["kind"] not in ("device", "host"):
-            continue  # from a later version
-        case_label(case)
-        for name, timing in timed(case).items():
-            float(timing["host_forward_us"] + timing["host_backward_us"])
-            if case["kind"] == "device":
-                share(case, name), float(timing["extra_bytes"]), case["floor"]["kind"]
+        if case["kind"] in ("device", "host"):  # any other kind is from a later version
+            _validate_case(case)
     for step in results.get("steps", []):
-        step["model"] + step["variant"], step["layers"], step["stock"], step["compiled"]
-        [int(size) for size in step["batch"]], step["padded"]
-        if "failed" not in step:
-            float(1 / step["ms"] + step["peak_bytes"] + step["first_step_s"])
-            float(step["loss"] + step["gradient_norm"] + step["graph_breaks"])
+        _require(step, list, "batch")
+        _require(step, bool, "padded")
+        _validate_training(step, "first_step_s", "graph_breaks")
     for run in results.get("finetune", []):
-        (
-            run["model"] + run["variant"] + run["workload"],
-            run["layers"],
-            run["stock"],
-            run["compiled"],
-        )
-        if "failed" not in run:
-            float(
-                run["tokens"] / run["ms"] + run["peak_bytes"] + run["loss"] + run["gradient_norm"]
-            )
-            if run["compiled"]:
-                float(run["first_pass_s"] + run["graphs"] + run["shapes"] + run["graph_breaks"])
+        _require(run, str, "workload")
+        if_compiled = ("first_pass_s", "graphs", "shapes", "graph_breaks")
+        _validate_training(run, "tokens", *(if_compiled if run["compiled"] else ()))
     for case in results.get("varlen", []):
-        case["op"] + case["case"]
-        [timing.get("failed") or 1 / timing["us"] for timing in case["implementations"].values()]
+        _require(case, str, "op", "case")
+        for timing in timed(case).values():
+            _require_duration(timing, "us")
 
 
 def label(op: str, shape: Sequence[int], dtype: str) -> str:
@@ -107,6 +125,7 @@ def names(cases: Sequence[Record]) -> list[str]:
 
 
 def timed(case: Record) -> Record:
+    """The timings of the implementations that did not fail."""
     return {name: t for name, t in case["implementations"].items() if "failed" not in t}
 
 
@@ -115,7 +134,7 @@ def total_us(timing: Record) -> float:
 
 
 def share(case: Record, name: str = OURS) -> float | None:
-    """Floor ÷ time, forward plus backward."""
+    """The hardware floor's time ÷ the implementation's, forward plus backward."""
     timing = timed(case).get(name)
     return None if timing is None else total_us(case["floor"]) / total_us(timing)
 

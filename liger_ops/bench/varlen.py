@@ -18,14 +18,14 @@ from liger_ops.bench.probe import REPEATS, Probe
 from liger_ops.bench.results import OURS, Record, Rows, describe
 
 TOKENS = 8192
-HEAD = (2048, 151936)
+LM_HEAD = (2048, 151936)  # hidden size and vocabulary
 _TOLERANCE = 0.02
-_HOST_US = 2000.0
+_HOST_US = 2000.0  # a generous guess at the time that the host takes to launch a run
 
 
 class AttentionCase(NamedTuple):
     packed: bool
-    heads: tuple[int, int, int]
+    heads: tuple[int, int, int]  # query heads, key heads and head size
     window: int | None = None
 
 
@@ -37,7 +37,7 @@ ATTENTION = (
 )
 
 
-def _ways_to_attend(
+def _attention_functions(
     lengths: list[int], window: int | None, device: torch.device
 ) -> dict[str, Callable[..., Tensor]]:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
@@ -46,23 +46,24 @@ def _ways_to_attend(
     positions = torch.arange(sum(lengths), device=device)
     documents = torch.bucketize(positions, offsets, right=True)
 
-    def visible(row: object, head: object, query: Tensor, key: Tensor) -> Tensor:
+    def visible(batch: object, head: object, query: Tensor, key: Tensor) -> Tensor:
         near = (key <= query) & (documents[query] == documents[key])
         return near if window is None else near & (query - key < window)
 
-    def batched(function: Callable[..., Tensor], *heads: Tensor) -> Tensor:
-        return function(*(part.transpose(0, 1)[None] for part in heads))[0].transpose(0, 1)
+    def batched(function: Callable[..., Tensor], *qkv: Tensor) -> Tensor:
+        """Call a function of `[B,H,S,D]` tensors on `[S,H,D]` ones."""
+        return function(*(part.transpose(0, 1)[None] for part in qkv))[0].transpose(0, 1)
 
     def dense(q: Tensor, *kv: Tensor) -> Tensor:
         # transformers repeats the key heads when there is a mask.
         repeated = (part.repeat_interleave(q.shape[1] // part.shape[1], 1) for part in kv)
         return batched(partial(F.scaled_dot_product_attention, attn_mask=mask), q, *repeated)
 
-    def each_document(*heads: Tensor) -> Tensor:
+    def each_document(*qkv: Tensor) -> Tensor:
         causal = partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
         if len(lengths) == 1:
-            return batched(causal, *heads)
-        parts = zip(*(part.split(lengths) for part in heads), strict=True)
+            return batched(causal, *qkv)
+        parts = zip(*(part.split(lengths) for part in qkv), strict=True)
         return torch.cat([batched(causal, *part) for part in parts])
 
     mask = visible(None, None, positions[:, None], positions)
@@ -81,16 +82,19 @@ def _ways_to_attend(
     }
 
 
-def _timed(
-    ways: dict[str, Callable[..., Tensor]], inputs: list[Tensor], upstream: Tensor, probe: Probe
+def _time_each(
+    functions: dict[str, Callable[..., Tensor]],
+    inputs: list[Tensor],
+    upstream: Tensor,
+    probe: Probe,
 ) -> Record:
-    """Forward plus backward. A way whose numbers are not those of the first is shown as failed."""
+    """Time forward plus backward. A function whose results differ from the first one's fails."""
     timings: Record = {}
     expected = None
-    for name, way in ways.items():
+    for name, function in functions.items():
 
-        def work(way: Callable[..., Tensor] = way) -> list[Tensor]:
-            result = way(*inputs)
+        def work(function: Callable[..., Tensor] = function) -> list[Tensor]:
+            result = function(*inputs)
             return [result.detach(), *torch.autograd.grad(result, inputs, upstream)]
 
         try:
@@ -106,32 +110,32 @@ def _timed(
 
 
 def measure(probe: Probe) -> Iterator[Record]:
-    sample = partial(torch.randn, device=probe.device, dtype=torch.bfloat16)
+    randn = partial(torch.randn, device=probe.device, dtype=torch.bfloat16)
     torch.manual_seed(0)
     for packed, (query_heads, key_heads, size), window in ATTENTION:
         lengths = packed_lengths(random.Random(2), TOKENS, TOKENS // 4) if packed else [TOKENS]
         counts = (query_heads, key_heads, key_heads)
-        heads = [sample(TOKENS, count, size, requires_grad=True) for count in counts]
-        ways = _ways_to_attend(lengths, window, probe.device)
+        q, k, v = (randn(TOKENS, count, size, requires_grad=True) for count in counts)
+        functions = _attention_functions(lengths, window, probe.device)
         name = f"{len(lengths)} documents" if packed else "1 document"
         name += f", window {window}" if window else ""
         yield {
             "op": "varlen_attention",
             "case": f"{name}; {query_heads}+{key_heads} x {size}",
-            "implementations": _timed(ways, heads, sample(heads[0].shape), probe),
+            "implementations": _time_each(functions, [q, k, v], randn(q.shape), probe),
         }
 
-    hidden, vocabulary = HEAD
-    inputs = [sample(TOKENS, hidden), sample(vocabulary, hidden) * hidden**-0.5]
+    hidden, vocabulary = LM_HEAD
+    inputs = [randn(TOKENS, hidden), randn(vocabulary, hidden) * hidden**-0.5]
     target = torch.randint(vocabulary, (TOKENS,), device=probe.device)
     target[torch.randperm(TOKENS)[: TOKENS // 2]] = -100
-    head = partial(liger_ops.fused_linear_cross_entropy, target=target)
-    ways = {OURS: partial(head, skip_ignored=True), "skip_ignored=False": head}
+    loss = partial(liger_ops.fused_linear_cross_entropy, target=target)
+    functions = {OURS: partial(loss, skip_ignored=True), "skip_ignored=False": loss}
     one = torch.ones((), device=probe.device)
     yield {
         "op": "fused_linear_cross_entropy",
         "case": f"half the labels ignored; {hidden} x {vocabulary}",
-        "implementations": _timed(ways, [x.requires_grad_() for x in inputs], one, probe),
+        "implementations": _time_each(functions, [x.requires_grad_() for x in inputs], one, probe),
     }
 
 

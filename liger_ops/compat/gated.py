@@ -15,7 +15,7 @@ def liger_geglu(a: Tensor, b: Tensor) -> Tensor:
     return ops.geglu(a, b).to(a.dtype)
 
 
-def _times(x: Tensor, multiplier: float) -> Tensor:
+def _scaled(x: Tensor, multiplier: float) -> Tensor:
     return x * multiplier if isinstance(multiplier, Tensor) or multiplier != 1 else x
 
 
@@ -24,7 +24,7 @@ class LigerSiLUMulFunction:
     def apply(
         a: Tensor, b: Tensor, gate_multiplier: float = 1.0, down_multiplier: float = 1.0
     ) -> Tensor:
-        return _times(liger_swiglu(_times(a, gate_multiplier), b), down_multiplier)
+        return _scaled(liger_swiglu(_scaled(a, gate_multiplier), b), down_multiplier)
 
 
 class LigerGELUMulFunction:
@@ -81,8 +81,8 @@ class LigerFalconH1SwiGLUMLP(LigerSwiGLUMLP):
         self.gate_multiplier, self.down_multiplier = config.mlp_multipliers
 
     def forward(self, x: Tensor) -> Tensor:
-        gate = _times(self.gate_proj(x), self.gate_multiplier)
-        return _times(self.down_proj(liger_swiglu(gate, self.up_proj(x))), self.down_multiplier)
+        gate = _scaled(self.gate_proj(x), self.gate_multiplier)
+        return _scaled(self.down_proj(liger_swiglu(gate, self.up_proj(x))), self.down_multiplier)
 
 
 class LigerPhi3SwiGLUMLP(nn.Module):
@@ -124,7 +124,7 @@ class LigerGEGLUMLP(_GatedMLP):
 
 
 class LigerGEGLUMLPForGemma4(LigerGEGLUMLP):
-    """Twice as wide, if the config says so, in the last layers, which share keys and values."""
+    """With `use_double_wide_mlp`, twice as wide in the layers that share keys and values."""
 
     def __init__(self, config: Any, layer_idx: int | None = None) -> None:
         wide = (

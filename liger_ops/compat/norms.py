@@ -79,7 +79,7 @@ class LigerPolyNormFunction:
     apply = staticmethod(liger_poly_norm)
 
 
-def _weight(size: Any, init_fn: str) -> nn.Parameter:
+def _new_weight(size: Any, init_fn: str) -> nn.Parameter:
     if init_fn not in ("ones", "zeros"):
         raise ValueError(f"init_fn must be 'ones' or 'zeros', got {init_fn!r}")
     if size is None:
@@ -98,7 +98,7 @@ class _RMSNorm(nn.Module):
         casting_mode: str | int,
         in_place: bool,
     ) -> None:
-        casting_mode_of(casting_mode)
+        casting_mode_of(casting_mode)  # raises now if the mode is unknown
         super().__init__()
         self.register_parameter("weight", weight)
         self.variance_epsilon, self.offset = eps, offset
@@ -121,7 +121,7 @@ class LigerRMSNorm(_RMSNorm):
         row_mode: bool | None = None,
         elementwise_affine: bool = True,
     ) -> None:
-        weight = _weight(hidden_size, init_fn) if elementwise_affine else None
+        weight = _new_weight(hidden_size, init_fn) if elementwise_affine else None
         super().__init__(weight, eps, offset, casting_mode, in_place)
         self.row_mode, self.elementwise_affine = row_mode, elementwise_affine
 
@@ -141,7 +141,7 @@ class LigerFusedAddRMSNorm(_RMSNorm):
         init_fn: str = "ones",
         in_place: bool = False,
     ) -> None:
-        super().__init__(_weight(hidden_size, init_fn), eps, offset, casting_mode, in_place)
+        super().__init__(_new_weight(hidden_size, init_fn), eps, offset, casting_mode, in_place)
 
     def forward(self, hidden_states: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
         options = (self.variance_epsilon, self.offset, self.casting_mode)
@@ -164,7 +164,7 @@ class LigerLayerNorm(nn.Module):
         require_triton(impl=impl, mode=mode, backend=backend)
         super().__init__()
         self.hidden_size, self.eps, self.variance_epsilon = hidden_size, eps, eps
-        self.weight = _weight(hidden_size, init_fn)
+        self.weight = _new_weight(hidden_size, init_fn)
         self.bias = nn.Parameter(torch.randn(hidden_size) if bias else torch.zeros(hidden_size))
 
     def forward(self, hidden_states: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ def unsupported(name: str, value: Any, instead: str) -> NoReturn:
 
 
 def require_triton(**choices: str | None) -> None:
-    """For the options that pick one of liger-kernel's implementations."""
+    """Refuse any option that picks an implementation of liger-kernel's other than Triton."""
     for name, choice in choices.items():
         if choice not in (None, "triton", "nvidia-triton", "default"):
             unsupported(name, choice, "there is one implementation, so pass None")

@@ -1,4 +1,4 @@
-"""liger-kernel's rotary embeddings. These bring its shapes of tables to those of the ops."""
+"""liger-kernel's rotary embeddings, which accept more shapes of cos and sin than the ops do."""
 
 from collections.abc import Sequence
 
@@ -10,8 +10,8 @@ from torch_library_defs.rotary import Pair
 from .. import functional as ops
 
 
-def _for_channels(table: Tensor, rotary_dim: int) -> Tensor:
-    """A table of another width holds one angle for each pair, in its first columns."""
+def _fit_width(table: Tensor, rotary_dim: int) -> Tensor:
+    """The table with `rotary_dim` columns. One of another width starts with an angle per pair."""
     if table.shape[-1] == rotary_dim:
         return table
     if 2 * table.shape[-1] < rotary_dim:
@@ -31,13 +31,13 @@ def liger_rope(
     unsqueeze_dim: int = 1,
     rotary_dim: int | None = None,
 ) -> Pair:
-    """Row s of the tables serves position s of q and k; `position_ids` is not read."""
+    """Position s of q and k is rotated by row s of the tables; `position_ids` is not read."""
     if rotary_dim is not None:
         if rotary_dim % 2 or not 0 < rotary_dim <= q.shape[-1]:
             raise ValueError(
                 f"rope: rotary_dim must be even and lie in [2, {q.shape[-1]}], got {rotary_dim}"
             )
-        cos, sin = _for_channels(cos, rotary_dim), _for_channels(sin, rotary_dim)
+        cos, sin = _fit_width(cos, rotary_dim), _fit_width(sin, rotary_dim)
     if cos.dim() == 4:
         cos, sin = cos.squeeze(unsqueeze_dim), sin.squeeze(unsqueeze_dim)
     # Other ranks are left for the op to refuse.
@@ -56,12 +56,12 @@ liger_rotary_pos_emb = liger_rope
 
 
 def liger_rotary_pos_emb_gpt_oss(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:
-    """The tables are half as wide as a head."""
+    """For tables that are half as wide as a head."""
     return liger_rope(q, k, cos, sin, rotary_dim=q.shape[-1])
 
 
 def liger_rotary_pos_emb_vision(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:
-    """For `[S, H, D]`, with tables `[S, D]`."""
+    """For q and k `[S, H, D]`, with tables `[S, D]`."""
     q, k = ops.rope(q[None], k[None], cos, sin, unsqueeze_dim=2)
     return q[0], k[0]
 
@@ -96,7 +96,7 @@ def liger_llama4_text_rotary_pos_emb(xq: Tensor, xk: Tensor, freqs_cis: Tensor) 
 
 
 def liger_llama4_vision_rotary_pos_emb(query: Tensor, key: Tensor, freqs_ci: Tensor) -> Pair:
-    # The model computes this table once, and it is no buffer, so it stays behind on the CPU.
+    # The model does not register this table as a buffer, so `model.to` leaves it on the CPU.
     return liger_llama4_text_rotary_pos_emb(query, key, freqs_ci.to(query.device))
 
 

@@ -1,4 +1,7 @@
-"""liger-kernel's total variation distance. The function's default reduction is not the others'."""
+"""liger-kernel's total variation distance.
+
+As there, `liger_tvd` reduces by "mean" by default, and the two classes by "batchmean".
+"""
 
 from typing import Literal
 

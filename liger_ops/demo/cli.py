@@ -71,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
         _require_cpp_compiler()
         # On tensors this small threads gain little, and on a busy machine they cost minutes.
         torch.set_num_threads(1)
-    # Full fp32 products are what let the twin be compared closely.
+    # TF32 stays off, so that the model and its twin can be compared closely.
     warnings.filterwarnings("ignore", message="TensorFloat32 tensor cores")
 
     torch.manual_seed(0)
@@ -98,7 +98,7 @@ def run(args: argparse.Namespace) -> int:
                 flush=True,
             )
 
-    # Tensor.max, unlike the builtin, lets a NaN through.
+    # Tensor.max, unlike the builtin, returns NaN if any value is NaN.
     distance = (torch.tensor(losses) - torch.tensor(twin_losses)).abs().max().item()
     where = environment(device)
     print()

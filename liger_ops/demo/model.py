@@ -10,7 +10,7 @@ from liger_ops.nn import Embedding, FusedLinearCrossEntropyLoss, RMSNorm, SwiGLU
 VOCABULARY = 256
 HIDDEN = 128
 INTERMEDIATE = 384
-HEAD = 32
+HEAD_SIZE = 32
 LAYERS = 2
 CONTEXT = 64
 
@@ -20,8 +20,8 @@ class Block(nn.Module):
         super().__init__()
         self.attention_norm = RMSNorm(HIDDEN)
         self.qkv = nn.Linear(HIDDEN, 3 * HIDDEN, bias=False)
-        self.q_weight = nn.Parameter(torch.ones(HEAD))
-        self.k_weight = nn.Parameter(torch.ones(HEAD))
+        self.q_weight = nn.Parameter(torch.ones(HEAD_SIZE))
+        self.k_weight = nn.Parameter(torch.ones(HEAD_SIZE))
         self.out = nn.Linear(HIDDEN, HIDDEN, bias=False)
         self.mlp_norm = RMSNorm(HIDDEN)
         self.mlp = SwiGLUMLP(HIDDEN, INTERMEDIATE)
@@ -34,7 +34,7 @@ class Block(nn.Module):
             x, residual = self.attention_norm(x), x
         else:
             x, residual = self.attention_norm(x, residual)
-        q, k, v = self.qkv(x).unflatten(-1, (-1, HEAD)).transpose(1, 2).chunk(3, dim=1)
+        q, k, v = self.qkv(x).unflatten(-1, (-1, HEAD_SIZE)).transpose(1, 2).chunk(3, dim=1)
         q, k = liger_ops.qk_norm_rope(q, k, self.q_weight, self.k_weight, cos, sin)
         x = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         x, residual = self.mlp_norm(self.out(x.transpose(1, 2).flatten(2)), residual)
@@ -54,7 +54,7 @@ class Decoder(nn.Module):
         self.norm = RMSNorm(HIDDEN)
         self.head = nn.Linear(HIDDEN, VOCABULARY, bias=False)
         self.loss = FusedLinearCrossEntropyLoss()
-        frequencies = 10000.0 ** (-torch.arange(0, HEAD, 2) / HEAD)
+        frequencies = 10000.0 ** (-torch.arange(0, HEAD_SIZE, 2) / HEAD_SIZE)
         angles = torch.outer(torch.arange(CONTEXT), frequencies).repeat(1, 2)
         self.register_buffer("cos", angles.cos())
         self.register_buffer("sin", angles.sin())

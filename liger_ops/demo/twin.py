@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from liger_ops.demo.model import HEAD, LAYERS
+from liger_ops.demo.model import HEAD_SIZE, LAYERS
 
 
 def _norm(x: Tensor, weight: Tensor) -> Tensor:
@@ -24,7 +24,7 @@ def twin_loss(state: dict[str, Tensor], tokens: Tensor, targets: Tensor) -> Tens
         w = {name.removeprefix(prefix): value for name, value in state.items()}
 
         qkv = F.linear(_norm(x, w["attention_norm.weight"]), w["qkv.weight"])
-        q, k, v = qkv.unflatten(-1, (-1, HEAD)).transpose(1, 2).chunk(3, dim=1)
+        q, k, v = qkv.unflatten(-1, (-1, HEAD_SIZE)).transpose(1, 2).chunk(3, dim=1)
         q = _rotate(_norm(q, w["q_weight"]), w["cos"], w["sin"])
         k = _rotate(_norm(k, w["k_weight"]), w["cos"], w["sin"])
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)

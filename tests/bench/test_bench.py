@@ -1,9 +1,10 @@
-"""The whole benchmark at tiny shapes. Without a GPU, only its clock and gauge are replaced."""
+"""The whole benchmark at tiny shapes. Without a GPU, only the device's timer is replaced."""
 
 import json
 import time
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -16,11 +17,18 @@ from liger_ops.bench.single_ops import measure, peers, suites, trial, warm
 from liger_ops.bench.single_ops.ops import OPS
 from liger_ops.bench.single_ops.suites import Case
 
+# A tiny shape for each number of dimensions.
 TINY = {2: (6, 40), 3: (12, 16, 20), 5: (2, 3, 3, 1, 16)}
 
 
 def tiny(op):
     return TINY[len(OPS[op].dims.split("x"))]
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
 
 
 class HostProbe:
@@ -51,7 +59,7 @@ def bench(monkeypatch, capsys, tmp_path, device):
     def run(arguments):
         with liger_ops.use_reference(device.type == "cpu"):
             status = main(["bench", *arguments.split()])
-        return status, *capsys.readouterr()
+        return Outcome(status, *capsys.readouterr())
 
     return run
 
@@ -81,15 +89,15 @@ def test_default_run_and_its_reports(bench, tiny_suites, tmp_path):
     assert all(case["bar"] is case["memory_bar"] is None for case in saved["cases"])
     assert [path.name for path in tmp_path.iterdir()] == ["run.json"]
 
-    assert bench("--load run.json")[:2] == (0, table)
-    assert "\n| rms_norm 6x40 bf16 " in bench("--load run.json --markdown")[1]
+    assert bench("--load run.json") == (0, table, "")
+    assert "\n| rms_norm 6x40 bf16 " in bench("--load run.json --markdown").out
     pytest.importorskip("matplotlib")
-    assert bench("--load run.json --chart run.png")[0] == 0
+    assert bench("--load run.json --chart run.png").status == 0
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
 
 def work_under_test_settings(vec_isa_ok, *args):
-    """What the tests set in their own process is part of Inductor's cache key."""
+    """A worker with the test process's Inductor settings, which are part of the cache key."""
     import conftest  # noqa: F401
     from torch._inductor import config
 
@@ -114,7 +122,7 @@ def test_workers_fill_the_cache_that_timing_reads(bench, monkeypatch):
 @pytest.mark.gpu
 def test_liger_kernel_passes_the_check(bench, tiny_suites):
     pytest.importorskip("liger_kernel")
-    assert "failed" not in bench("--impl liger-kernel")[1]
+    assert "failed" not in bench("--impl liger-kernel").out
 
 
 @pytest.mark.gpu
@@ -150,7 +158,7 @@ def test_bad_peer_is_shown_as_failed(peer, message, bench, monkeypatch):
 
 def test_our_failure_sets_the_status(bench, monkeypatch):
     monkeypatch.setattr(liger_ops, "swiglu", torch.mul)
-    assert bench("--op swiglu --shape 6x40 --impl ours")[0] == 1
+    assert bench("--op swiglu --shape 6x40 --impl ours").status == 1
 
 
 def test_case_that_cannot_be_set_up_is_reported(bench, monkeypatch):
@@ -170,7 +178,7 @@ def test_killed_run_keeps_finished_cases(bench, monkeypatch, tmp_path):
         return OPS["swiglu"].eager(gate, up)
 
     replace_eager(monkeypatch, interrupted_on_wide_rows)
-    assert bench("--op swiglu --shape 2x8 2x16 --impl eager --json run.json")[0] == 130
+    assert bench("--op swiglu --shape 2x8 2x16 --impl eager --json run.json").status == 130
     assert [case["shape"] for case in results.load(tmp_path / "run.json")["cases"]] == [[2, 8]]
 
 
@@ -183,12 +191,12 @@ def test_overwriting_peer_gets_restored_copies(monkeypatch, device):
         return q * 1, k * 1
 
     monkeypatch.setattr(peers, "build", lambda implementation, op: overwrites)
-    inputs = trial.make_inputs(Case("rope", TINY[5]), device)
+    inputs = trial.make_inputs(Case("rope", tiny("rope")), device)
     run = trial.Trial("liger-kernel", inputs)
     for _ in range(2):
         run.prepare()
         run.forward()
-    q = inputs.args[0]
+    q, *_ = inputs.args
     assert q.any()
     assert q.transpose(1, 2).is_contiguous()
     assert inputs.upstream[0].stride() == q.stride()
@@ -220,7 +228,7 @@ def test_summary_arithmetic(bench, tmp_path):
 
     cases = [case(1, ours=100, eager=900, aten=800), case(2, ours=200, eager=100), {"kind": "new"}]
     results.save({**results.new_results({}), "cases": cases}, tmp_path / "run.json")
-    table = " ".join(bench("--load run.json")[1].split())
+    table = " ".join(bench("--load run.json").out.split())
     assert "80.0% 8.00x" in table
     assert "40.0% 0.50x" in table
     assert "2.00x the speed" in table
@@ -265,7 +273,7 @@ def test_bad_request_is_refused(arguments, message, bench, tmp_path):
 )
 def test_foreign_json_is_refused(content, message, bench, tmp_path):
     (tmp_path / "run.json").write_text(json.dumps(content))
-    assert message in bench("--load run.json")[2]
+    assert message in bench("--load run.json").err
 
 
 def test_says_when_there_is_no_gpu(monkeypatch, capsys):

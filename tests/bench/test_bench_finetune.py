@@ -68,7 +68,7 @@ def test_the_command_times_checks_saves_and_charts(tmp_path, monkeypatch, capsys
 
 
 def test_the_varlen_suite_checks_before_it_times(monkeypatch, reference):
-    def ways(lengths, window, device):
+    def functions(lengths, window, device):
         offsets = torch.tensor([0, *lengths]).cumsum(0).int()
         return {
             name: lambda *heads, w=w: liger_ops.varlen_attention(*heads, offsets, 64, window=w)
@@ -77,9 +77,9 @@ def test_the_varlen_suite_checks_before_it_times(monkeypatch, reference):
 
     for name, value in {
         "TOKENS": 64,
-        "HEAD": (8, 32),
+        "LM_HEAD": (8, 32),
         "REPEATS": 1,
-        "_ways_to_attend": ways,
+        "_attention_functions": functions,
     }.items():
         monkeypatch.setattr(varlen, name, value)
     probe = SimpleNamespace(device=torch.device("cpu"), device_us=lambda work, _: len(work()))

@@ -59,7 +59,8 @@ def break_graph(model):
     model.model.norm.register_forward_hook(lambda *_: torch._dynamo.graph_break())
 
 
-def clock(training):
+def inspect_worker(training):
+    """When the turn ended, what the batch held, and how many models are alive."""
     gc.unfreeze()
     models = sum(type(each) is type(training.model) for each in gc.get_objects())
     return {"time": time.time(), "inputs": sorted(training.batch), "models": models}
@@ -67,10 +68,10 @@ def clock(training):
 
 def test_workers_compile_together_and_take_turns(tmp_path, quick_workers):
     variants = [
-        Variant("eager", after=clock),
-        Variant("patched + compiled", patched(), compiled=True, after=clock),
+        Variant("eager", after=inspect_worker),
+        Variant("patched + compiled", patched(), compiled=True, after=inspect_worker),
         Variant("broken", break_graph, compiled=True, after=fail),
-        Variant("padded", patched(), padded=True, after=clock),
+        Variant("padded", patched(), padded=True, after=inspect_worker),
         Variant("spoilt", spoil, after=die),
         Variant("dies", die, compiled=True),
         Variant("raises", fail),
@@ -92,7 +93,7 @@ def test_workers_compile_together_and_take_turns(tmp_path, quick_workers):
     assert broken["graph_breaks"] > 0
     assert eager["hook"]["time"] < ours["hook"]["time"] < padded["hook"]["time"]
     assert "attention_mask" in set(padded["hook"]["inputs"]) - set(eager["hook"]["inputs"])
-    assert padded["hook"]["models"] == 1  # the rehearsal's would count towards the peak
+    assert padded["hook"]["models"] == 1  # the dry run's model would count towards the peak
     assert broken["hook_failed"] == raises["failed"] == "ValueError: no good"
     assert spoilt["hook_failed"] == dies["failed"] == "the worker died with exit code 3"
     assert not report.succeeded(records)

@@ -1,4 +1,4 @@
-"""One record for each way of calling an adapter. They serve for liger-kernel's own names too."""
+"""One record for each way of calling an adapter. They also drive liger-kernel's own names."""
 
 import dataclasses
 from collections.abc import Callable
@@ -33,7 +33,7 @@ class Call:
     """`adapter(*tensors.values(), *options)`, which should equal `formula(*tensors.values())`."""
 
     name: str
-    # maker -> the tensor arguments, in order.
+    # Takes a Maker, and returns the tensor arguments by name, in order.
     tensors: Callable
     formula: Callable
     options: tuple = ()
@@ -66,7 +66,7 @@ class Call:
         return function, formula, {**inputs, **parameters}
 
 
-def _of(op, *names, **options):
+def _inputs_of(op, *names, **options):
     """Some of the tensors of an op's standard sample."""
 
     def tensors(maker):
@@ -84,15 +84,17 @@ def _add_rms(*options):
     return lambda x, r, weight: (_rms(*options)(x + r, weight), x + r)
 
 
-def _heads(table_width, rows=5, repeats=2, dims=1):
-    """Tables as real models have them, with equal halves, unless `repeats` is 1."""
+def _rope_inputs(table_width, rows=5, repeats=2, heads_dim=1):
+    """q, k, cos and sin. The tables have equal halves, as in real models, unless `repeats` is 1."""
 
-    def tensors(m):
-        shapes = [(2, heads, 5, 16) if dims == 1 else (2, 5, heads, 16) for heads in (4, 2)]
-        cos, sin = (m.param(1, rows, table_width // repeats).tile(repeats) for _ in range(2))
+    def tensors(maker):
+        q_shape, k_shape = (
+            (2, heads, 5, 16) if heads_dim == 1 else (2, 5, heads, 16) for heads in (4, 2)
+        )
+        cos, sin = (maker.param(1, rows, table_width // repeats).tile(repeats) for _ in range(2))
         return {
-            "q": m.activation(*shapes[0]),
-            "k": m.activation(*shapes[1]),
+            "q": maker.activation(*q_shape),
+            "k": maker.activation(*k_shape),
             "cos": cos,
             "sin": sin,
         }
@@ -104,8 +106,8 @@ def _rope_of_pairs(pairs):
     return lambda q, k, *tables: formulas.rope(q, k, *(t[..., :pairs].tile(2) for t in tables))
 
 
-def _vision(m):
-    q, k, cos, sin = _heads(16, dims=2)(m).values()
+def _vision_inputs(maker):
+    q, k, cos, sin = _rope_inputs(16, heads_dim=2)(maker).values()
     return {"q": q[0], "k": k[0], "cos": cos[0], "sin": sin[0]}
 
 
@@ -113,14 +115,14 @@ def _vision_rope(q, k, cos, sin):
     return tuple(x[0] for x in formulas.rope(q[None], k[None], cos, sin, 2))
 
 
-def _mrope(m):
-    q, k, cos, sin = _of("qwen2vl_mrope", "q", "k", "cos", "sin")(m).values()
+def _mrope_inputs(maker):
+    q, k, cos, sin = _inputs_of("qwen2vl_mrope", "q", "k", "cos", "sin")(maker).values()
     return {"q": q, "k": k, "cos": cos[..., :8].tile(2), "sin": sin[..., :8].tile(2)}
 
 
-def _llama4(*shape):
-    def tensors(m):
-        sample = _of("llama4_rope", "q", "k", "freqs_cis", table="2d")(m)
+def _llama4_inputs(*shape):
+    def tensors(maker):
+        sample = _inputs_of("llama4_rope", "q", "k", "freqs_cis", table="2d")(maker)
         return {**sample, "freqs_cis": sample["freqs_cis"].view(shape)}
 
     return tensors
@@ -130,8 +132,9 @@ def _llama4_rope(q, k, table):
     return formulas.llama4_rope(q, k, table.view(5, 8))
 
 
-def _reshaped(tensors, change, *names):
-    return lambda m: {n: change(x) if n in names else x for n, x in tensors(m).items()}
+def _changed(tensors, change, *names):
+    """The same inputs, with `change` applied to those that are named."""
+    return lambda maker: {n: change(x) if n in names else x for n, x in tensors(maker).items()}
 
 
 def _llama4_of_real_pairs(q, k, table):
@@ -150,7 +153,7 @@ def _flat(op, *names, **options):
     """liger-kernel's losses take a flat list of tokens."""
 
     def tensors(maker):
-        sample = _of(op, *names, **options)(maker)
+        sample = _inputs_of(op, *names, **options)(maker)
         return {
             n: x.flatten(0, 1) if n in ("logits", "x", "target") else x for n, x in sample.items()
         }
@@ -158,11 +161,11 @@ def _flat(op, *names, **options):
     return tensors
 
 
-def _scaled_head(x, weight, target, bias, ce_weight=None, z=0.0, smoothing=0.0, softcap=None):
+def _token_scaled_loss(x, weight, target, bias, ce_weight=None, z=0.0, smoothing=0.0, softcap=None):
     logits, kept = F.linear(x, weight, bias), target != -100
-    surprise = formulas.cross_entropy(logits, target, reduction="none", softcap=softcap)
+    nll = formulas.cross_entropy(logits, target, reduction="none", softcap=softcap)
     losses = formulas.cross_entropy(logits, target, ce_weight, -100, "none", smoothing, softcap, z)
-    total = (losses * (-surprise).exp().detach()).sum()
+    total = (losses * (-nll).exp().detach()).sum()
     return total / kept.sum() if ce_weight is None else total
 
 
@@ -170,11 +173,11 @@ def _loss(results):
     return results[0] if isinstance(results, tuple) else results.loss
 
 
-X, NORM = _of("rms_norm", "x"), _of("rms_norm", "x", "weight")
-ADD_NORM = _of("fused_add_rms_norm", "x", "residual", "weight")
-LAYER = _of("layer_norm", "x", "weight", "bias")
-SCALAR_POLY = _of("poly_norm", "x", "weight", "bias", bias_shape=())
-GATED, TVD = _of("swiglu", "gate", "up"), _of("tvd", "p", "q", "shift_labels")
+X, NORM = _inputs_of("rms_norm", "x"), _inputs_of("rms_norm", "x", "weight")
+ADD_NORM = _inputs_of("fused_add_rms_norm", "x", "residual", "weight")
+LAYER = _inputs_of("layer_norm", "x", "weight", "bias")
+SCALAR_POLY = _inputs_of("poly_norm", "x", "weight", "bias", bias_shape=())
+GATED, TVD = _inputs_of("swiglu", "gate", "up"), _inputs_of("tvd", "p", "q", "shift_labels")
 LOGITS = _flat("cross_entropy", "logits", "target")
 WEIGHTED_LOGITS = _flat("cross_entropy", "logits", "target", "weight")
 HEAD = _flat("fused_linear_cross_entropy", "x", "weight", "target", "bias")
@@ -182,9 +185,14 @@ WEIGHTED_HEAD = _flat("fused_linear_cross_entropy", "x", "weight", "target", "bi
 WEIGHT_FIRST = _flat("fused_linear_cross_entropy", "weight", "x", "target", "bias")
 GEMMA, SWIGLU, GEGLU = _rms(1e-6, 1.0, "gemma"), _mlp(formulas.swiglu), _mlp(formulas.geglu)
 SECTIONS = [2, 2, 4]
-# Values that differ, so that two options in each other's place would show.
-LOSS = {"lse_square_scale": 0.01, "label_smoothing": 0.1, "reduction": "sum", "softcap": 3.0}
-IN_ORDER = (-100, *LOSS.values())
+# The values all differ, so that a test fails if an adapter swaps two options.
+LOSS_OPTIONS = {
+    "lse_square_scale": 0.01,
+    "label_smoothing": 0.1,
+    "reduction": "sum",
+    "softcap": 3.0,
+}
+POSITIONAL_OPTIONS = (-100, *LOSS_OPTIONS.values())
 EVERY_REPORT = {
     "return_z_loss": True,
     "return_token_accuracy": True,
@@ -193,11 +201,11 @@ EVERY_REPORT = {
 
 
 def _cross_entropy(*tensors):
-    return formulas.cross_entropy(*tensors, **LOSS)
+    return formulas.cross_entropy(*tensors, **LOSS_OPTIONS)
 
 
-def _head(*tensors):
-    return formulas.fused_linear_cross_entropy(*tensors, **LOSS)
+def _linear_cross_entropy(*tensors):
+    return formulas.fused_linear_cross_entropy(*tensors, **LOSS_OPTIONS)
 
 
 CALLS = [
@@ -222,7 +230,7 @@ CALLS = [
     Call("liger_fused_add_rms_norm", ADD_NORM, _add_rms(0.1, 1.0, "gemma"), (0.1, 1.0, "gemma")),
     Call(
         "LigerFusedAddRMSNorm",
-        _of("fused_add_rms_norm", "x", "residual"),
+        _inputs_of("fused_add_rms_norm", "x", "residual"),
         _add_rms(),
         init=(WIDTH,),
     ),
@@ -232,48 +240,52 @@ CALLS = [
     Call("LigerPolyNormFunction", SCALAR_POLY, formulas.poly_norm),
     Call("liger_poly_norm", SCALAR_POLY, lambda *t: formulas.poly_norm(*t, 0.1), (0.1, False)),
     Call("LigerPolyNorm", X, formulas.poly_norm, init=()),
-    Call("LigerRopeFunction", _heads(16), formulas.rope),
-    Call("LigerRopeFunction", _heads(8), formulas.rope, (None, 1, 8)),
-    Call("liger_rope", _heads(8), formulas.rope),
-    Call("liger_rope", _heads(16, repeats=1), _rope_of_pairs(4), (None, 1, 8)),
-    Call("liger_rotary_pos_emb", _heads(16), formulas.rope, (torch.arange(5)[None],)),
+    Call("LigerRopeFunction", _rope_inputs(16), formulas.rope),
+    Call("LigerRopeFunction", _rope_inputs(8), formulas.rope, (None, 1, 8)),
+    Call("liger_rope", _rope_inputs(8), formulas.rope),
+    Call("liger_rope", _rope_inputs(16, repeats=1), _rope_of_pairs(4), (None, 1, 8)),
+    Call("liger_rotary_pos_emb", _rope_inputs(16), formulas.rope, (torch.arange(5)[None],)),
     Call(
         "liger_rotary_pos_emb",
-        _heads(16, rows=9),
+        _rope_inputs(16, rows=9),
         lambda q, k, cos, sin: formulas.rope(q, k, cos[:, :5], sin[:, :5]),
     ),
-    Call("liger_rotary_pos_emb_gpt_oss", _heads(8, repeats=1), _rope_of_pairs(8)),
-    Call("liger_rotary_pos_emb_vision", _vision, _vision_rope),
-    Call("LigerLlama4RopeFunction", _llama4(5, 8), _llama4_rope),
-    Call("liger_llama4_text_rotary_pos_emb", _llama4(1, 5, 8), _llama4_rope),
-    Call("liger_llama4_vision_rotary_pos_emb", _llama4(5, 1, 8), _llama4_rope),
-    Call("liger_llama4_vision_rotary_pos_emb", _llama4(1, 5, 1, 8), _llama4_rope),
+    Call("liger_rotary_pos_emb_gpt_oss", _rope_inputs(8, repeats=1), _rope_of_pairs(8)),
+    Call("liger_rotary_pos_emb_vision", _vision_inputs, _vision_rope),
+    Call("LigerLlama4RopeFunction", _llama4_inputs(5, 8), _llama4_rope),
+    Call("liger_llama4_text_rotary_pos_emb", _llama4_inputs(1, 5, 8), _llama4_rope),
+    Call("liger_llama4_vision_rotary_pos_emb", _llama4_inputs(5, 1, 8), _llama4_rope),
+    Call("liger_llama4_vision_rotary_pos_emb", _llama4_inputs(1, 5, 1, 8), _llama4_rope),
     *(
         Call(
             "LigerLlama4RopeFunction",
-            _reshaped(_llama4(5, 8), real, "freqs_cis"),
+            _changed(_llama4_inputs(5, 8), real, "freqs_cis"),
             _llama4_of_real_pairs,
         )
         for real in (torch.view_as_real, lambda table: torch.view_as_real(table).flatten(-2))
     ),
     Call(
         "liger_llama4_text_rotary_pos_emb",
-        _reshaped(_llama4(1, 5, 8), lambda table: torch.cat((table, 2 * table), 1), "freqs_cis"),
+        _changed(
+            _llama4_inputs(1, 5, 8), lambda table: torch.cat((table, 2 * table), 1), "freqs_cis"
+        ),
         lambda q, k, table: _llama4_rope(q, k, table[:, :5]),
     ),
     Call(
         "liger_rope",
-        _reshaped(_heads(16), lambda table: table[:, None], "cos", "sin"),
+        _changed(_rope_inputs(16), lambda table: table[:, None], "cos", "sin"),
         lambda q, k, cos, sin: formulas.rope(q, k, cos[:, 0], sin[:, 0]),
     ),
     Call(
         "liger_qwen2vl_mrope",
-        _reshaped(_reshaped(_mrope, lambda x: x[:1], "q", "k"), lambda t: t[:, 0], "cos", "sin"),
+        _changed(
+            _changed(_mrope_inputs, lambda x: x[:1], "q", "k"), lambda t: t[:, 0], "cos", "sin"
+        ),
         lambda q, k, cos, sin: formulas.qwen2vl_mrope(q, k, cos[:, None], sin[:, None], SECTIONS),
         (SECTIONS,),
     ),
     *(
-        Call(name, _mrope, lambda *t: formulas.qwen2vl_mrope(*t, SECTIONS), (SECTIONS,))
+        Call(name, _mrope_inputs, lambda *t: formulas.qwen2vl_mrope(*t, SECTIONS), (SECTIONS,))
         for name in (
             "LigerQwen2VLMRopeFunction",
             "liger_qwen2vl_mrope",
@@ -302,10 +314,12 @@ CALLS = [
     Call("LigerGEGLUMLP", X, GEGLU, init=(config(),)),
     Call("LigerGEGLUMLPForGemma4", X, GEGLU, init=(config(), 1)),
     Call("LigerGEGLUMLPForGemma4", X, GEGLU, init=(config(), 2)),
-    Call("LigerEmbeddingFunction", _of("embedding", "weight", "indices"), formulas.embedding),
+    Call(
+        "LigerEmbeddingFunction", _inputs_of("embedding", "weight", "indices"), formulas.embedding
+    ),
     Call(
         "LigerEmbedding",
-        _of("embedding", "indices"),
+        _inputs_of("embedding", "indices"),
         lambda indices, weight: formulas.embedding(weight, indices) * (indices != 10)[..., None],
         init=(11, WIDTH, 10),
     ),
@@ -317,18 +331,18 @@ CALLS = [
         "LigerCrossEntropyFunction",
         WEIGHTED_LOGITS,
         _cross_entropy,
-        (*IN_ORDER, True, True, True),
+        (*POSITIONAL_OPTIONS, True, True, True),
         pick=_loss,
     ),
     Call("liger_cross_entropy", LOGITS, formulas.cross_entropy),
     Call(
         "liger_cross_entropy",
-        _reshaped(LOGITS, lambda target: target[:, None], "target"),
+        _changed(LOGITS, lambda target: target[:, None], "target"),
         lambda logits, target: formulas.cross_entropy(logits, target[:, 0]),
     ),
     Call(
         "liger_fused_linear_cross_entropy",
-        _reshaped(HEAD, lambda target: target[:, None], "target"),
+        _changed(HEAD, lambda target: target[:, None], "target"),
         lambda x, w, target, bias: formulas.fused_linear_cross_entropy(x, w, target[:, 0], bias),
     ),
     Call(
@@ -338,7 +352,7 @@ CALLS = [
         (None, -100, None, "sum", 0.1, 0.01, 3.0, True),
         pick=_loss,
     ),
-    Call("LigerCrossEntropyLoss", LOGITS, _cross_entropy, init=(None, *IN_ORDER)),
+    Call("LigerCrossEntropyLoss", LOGITS, _cross_entropy, init=(None, *POSITIONAL_OPTIONS)),
     Call(
         "LigerFusedLinearCrossEntropyFunction",
         HEAD,
@@ -348,28 +362,30 @@ CALLS = [
     Call(
         "LigerFusedLinearCrossEntropyFunction",
         WEIGHTED_HEAD,
-        _head,
-        (*IN_ORDER, True, torch.float32, False, True, True, None, None, 2),
+        _linear_cross_entropy,
+        (*POSITIONAL_OPTIONS, True, torch.float32, False, True, True, None, None, 2),
         pick=_loss,
     ),
-    Call("liger_fused_linear_cross_entropy", WEIGHTED_HEAD, _head, IN_ORDER),
+    Call(
+        "liger_fused_linear_cross_entropy", WEIGHTED_HEAD, _linear_cross_entropy, POSITIONAL_OPTIONS
+    ),
     Call(
         "liger_fused_linear_cross_entropy",
         HEAD,
-        _scaled_head,
+        _token_scaled_loss,
         (None, -100, 0.0, 0.0, "mean", None, False, None, True),
     ),
     Call(
         "liger_fused_linear_cross_entropy",
         WEIGHTED_HEAD,
-        lambda *tensors: _scaled_head(*tensors, 0.01, 0.1, 3.0),
-        (*IN_ORDER, False, None, True),
+        lambda *tensors: _token_scaled_loss(*tensors, 0.01, 0.1, 3.0),
+        (*POSITIONAL_OPTIONS, False, None, True),
     ),
     Call(
         "LigerFusedLinearCrossEntropyLoss",
         WEIGHT_FIRST,
-        lambda weight, x, *rest: _head(x, weight, *rest),
-        init=(None, *IN_ORDER, False, None, False, True),
+        lambda weight, x, *rest: _linear_cross_entropy(x, weight, *rest),
+        init=(None, *POSITIONAL_OPTIONS, False, None, False, True),
         pick=_loss,
     ),
 ]

@@ -21,7 +21,7 @@ from compat.compat_table import (
 from liger_ops import compat
 
 
-def meets_the_bound(call, function, formula, arguments, **options):
+def check_against_formula(call, function, formula, arguments, **options):
     record = SimpleNamespace(name=call.name, rounds_like=None, class_weights=None)
     return check(record, arguments, function=function, formula=formula, **options)
 
@@ -33,7 +33,7 @@ def test_every_adapter_has_a_record():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @each_call
 def test_adapter_matches_its_formula(call, dtype, kernels, device):
-    meets_the_bound(call, *call.bind(compat, Maker(device, runnable(dtype, device))))
+    check_against_formula(call, *call.bind(compat, Maker(device, runnable(dtype, device))))
 
 
 @each_call
@@ -41,7 +41,7 @@ def test_adapter_compiles_whole(call, reference):
     torch.compiler.reset()
     function, formula, arguments = call.bind(compat, Maker("cpu"))
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
-    meets_the_bound(call, compiled, formula, arguments)
+    check_against_formula(call, compiled, formula, arguments)
 
 
 def test_inductor_returns_the_reports_for_any_number_of_tokens(kernels, device):
@@ -62,6 +62,7 @@ def test_inductor_returns_the_reports_for_any_number_of_tokens(kernels, device):
 
 
 def both_losses(logits, target, **options):
+    """The plain loss, and the fused one with an identity weight, which gives the same logits."""
     identity = torch.eye(logits.shape[-1], dtype=logits.dtype, device=logits.device)
     yield compat.liger_cross_entropy(logits, target, **options)
     yield compat.liger_fused_linear_cross_entropy(logits, identity, target, **options)
@@ -160,7 +161,7 @@ def test_legacy_reduction_flags_that_agree_are_accepted():
     torch.testing.assert_close(loss, F.cross_entropy(logits, target))
 
 
-def _head(**options):
+def _linear_cross_entropy(**options):
     return compat.LigerFusedLinearCrossEntropyFunction.apply(**HEAD_ARGUMENTS, **options)
 
 
@@ -175,40 +176,42 @@ HEAD_ARGUMENTS = {
     "weight": torch.eye(3),
     "target": torch.tensor([0, 1]),
 }
-LACKING = {
-    "ce_impl": lambda: _head(ce_impl="cutedsl"),
-    "ce_mode": lambda: _head(ce_mode="persistent"),
-    "accum_dtype": lambda: _head(accum_dtype=torch.float64),
+UNSUPPORTED = {
+    "ce_impl": lambda: _linear_cross_entropy(ce_impl="cutedsl"),
+    "ce_mode": lambda: _linear_cross_entropy(ce_mode="persistent"),
+    "accum_dtype": lambda: _linear_cross_entropy(accum_dtype=torch.float64),
     "size_average": lambda: compat.liger_cross_entropy(**LOGIT_ARGUMENTS, size_average=False),
     "reduce": lambda: compat.liger_cross_entropy(**LOGIT_ARGUMENTS, reduce=False),
     "impl": lambda: compat.LigerLayerNorm(8, impl="cutile"),
     "backend": lambda: compat.LigerLayerNorm(8, backend="cutile"),
     "position_ids": lambda: _rope(rows=9, position_ids=torch.arange(4, 9)[None]),
 }
-WRONG = {
+INVALID = {
     "hidden_act": lambda: compat.LigerSwiGLUMLP(config(hidden_act="relu")),
     "casting_mode": lambda: compat.LigerRMSNorm(8, casting_mode=2),
     "init_fn": lambda: compat.LigerRMSNorm(8, init_fn="random"),
     "needs its size": lambda: compat.LigerRMSNormForMuseGlimmer(),
     "rotary_dim must be even": lambda: _rope(rotary_dim=3),
     "rotary_dim=8 needs tables": lambda: _rope(columns=2, rotary_dim=8),
-    "fused_linear_cross_entropy: reduction": lambda: _head(reduction="max", return_z_loss=True),
+    "fused_linear_cross_entropy: reduction": lambda: _linear_cross_entropy(
+        reduction="max", return_z_loss=True
+    ),
     "cross_entropy: reduction": lambda: compat.liger_cross_entropy(
         **LOGIT_ARGUMENTS, reduction="max", return_z_loss=True
     ),
 }
 
 
-@pytest.mark.parametrize("name", LACKING)
+@pytest.mark.parametrize("name", UNSUPPORTED)
 def test_an_option_that_we_lack_raises_by_name(name):
     with pytest.raises(NotImplementedError, match=name):
-        LACKING[name]()
+        UNSUPPORTED[name]()
 
 
-@pytest.mark.parametrize("message", WRONG)
+@pytest.mark.parametrize("message", INVALID)
 def test_a_bad_option_raises_by_name(message):
     with pytest.raises(ValueError, match=message):
-        WRONG[message]()
+        INVALID[message]()
 
 
 def test_the_names_stand_in_for_a_hugging_face_models_own(monkeypatch):

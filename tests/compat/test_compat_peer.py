@@ -58,8 +58,9 @@ def test_modules_start_from_the_same_state(call, peer, monkeypatch):
     for library in (compat, peer):
         torch.manual_seed(0)
         states.append(getattr(library, call.name)(*call.init).state_dict())
-    assert list(states[0]) == list(states[1])
-    torch.testing.assert_close(*states, rtol=0, atol=0)
+    ours, theirs = states
+    assert list(ours) == list(theirs)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
 def distance(ours, theirs):

@@ -1,4 +1,4 @@
-"""The ways to fine-tune that are compared. All of it is pickled, so functions are importable."""
+"""The ways to fine-tune that are compared. They are pickled, so functions must be importable."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ from liger_ops.bench.steps.tasks import (
     patched,
 )
 
+# The strongest peer: liger-kernel, a collator that flattens the batch, and FlashAttention-2.
 EXPERT = "expert"
 LAYERS_COMPILED = "each layer compiled"
 PATCHED_WHOLE = "patched, torch.compile"
@@ -62,8 +63,11 @@ def flash_varlen(
     )[0]
 
 
-def _flash_attention(module: Any, *args: Tensor, **options: Any) -> tuple[Tensor, None]:
-    q, k, v = (heads[0].transpose(0, 1) for heads in args[:3])
+def _flash_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    """An attention function for transformers, on a flattened batch of one row."""
+    q, k, v = (heads[0].transpose(0, 1) for heads in (query, key, value))
     layout = (options["cu_seq_lens_q"], options["max_length_q"], options.get("sliding_window"))
     return flash_varlen(q, k, v, *layout, options["scaling"])[None], None
 
@@ -96,7 +100,7 @@ SETUPS = {
 
 
 def default_tasks(workloads: Iterable[Workload], liger_kernel: bool = True) -> list[Task]:
-    def is_run(workload: Workload, setup: Setup) -> bool:
+    def included(workload: Workload, setup: Setup) -> bool:
         # Compiling a whole model takes minutes, so one model stands for all.
         if setup.whole:
             return workload.model.name == "Llama-3.2-1B" and not workload.lora
@@ -104,4 +108,4 @@ def default_tasks(workloads: Iterable[Workload], liger_kernel: bool = True) -> l
             return workload.model.model_type.endswith("moe")
         return liger_kernel or setup.before is None
 
-    return [Task(w, setup) for w in workloads for setup in SETUPS.values() if is_run(w, setup)]
+    return [Task(w, setup) for w in workloads for setup in SETUPS.values() if included(w, setup)]

@@ -1,4 +1,4 @@
-"""One fine-tuning task in a process of its own. It speaks to the runner as a step's worker does."""
+"""Times one fine-tuning task, inside a worker process of `steps.worker`."""
 
 import contextlib
 import gc
@@ -16,10 +16,10 @@ from liger_ops.bench.finetune.setups import Task
 from liger_ops.bench.probe import synchronize
 from liger_ops.bench.results import Record
 from liger_ops.bench.steps.tasks import Settings
-from liger_ops.bench.steps.worker import Suite, Turn, compile_counts, gradient_norm, rehearses
+from liger_ops.bench.steps.worker import Suite, Turn, compile_counts, gradient_norm, needs_dry_run
 
 BATCHES = 8
-# The batches that a set-up with compiled layers sees in all, to count its graphs.
+# A set-up with compiled layers sees this many batch shapes in all, to count its graphs.
 SHAPES = 50
 _LORA_RANK = 16
 
@@ -35,6 +35,9 @@ def _with_lora(model: Any) -> Any:
 
 class Finetuning:
     """A task's model and batches. This is what a set-up's `after` hook receives."""
+
+    # Holds the private compile caches of a compiled set-up, which are deleted with it.
+    cache_folder: tempfile.TemporaryDirectory[str]
 
     def __init__(self, task: Task, settings: Settings) -> None:
         self.task, self.device = task, torch.device(settings.device)
@@ -52,12 +55,12 @@ class Finetuning:
         batch = self.task.workload.batch(index, self.task.variant.flattened)
         return {n: x.to(self.device) if torch.is_tensor(x) else x for n, x in batch.items()}
 
-    def forget_gradients(self) -> None:
+    def zero_grad(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
 
     def step(self, batch: dict[str, Any]) -> Tensor:
-        self.forget_gradients()
+        self.zero_grad()
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.task.workload.lora):
             loss = self.forward(**batch, use_cache=False).loss
         loss.backward()
@@ -71,8 +74,8 @@ class Finetuning:
         synchronize(self.device)
         return time.perf_counter() - start
 
-    def seconds_beside_others(self, batches: list[dict[str, Any]]) -> float:
-        """Hands its memory back after each step, and waits when others hold too much."""
+    def seconds_on_shared_device(self, batches: list[dict[str, Any]]) -> float:
+        """As `seconds`, but frees memory after each step and retries a step that runs out of it."""
         total, waiting = 0.0, list(batches)
         while waiting:
             start = time.perf_counter()
@@ -82,13 +85,13 @@ class Finetuning:
             except torch.OutOfMemoryError:
                 time.sleep(1)
             total += time.perf_counter() - start
-            self.forget_gradients()
+            self.zero_grad()
             torch.cuda.empty_cache()
         return total
 
 
-def _rehearse(task: Task, settings: Settings) -> None:
-    """Compiles the Triton kernels ahead of the turn, unless others hold all the memory."""
+def _dry_run(task: Task, settings: Settings) -> None:
+    """Compiles the Triton kernels ahead of the turn, unless other workers hold all the memory."""
     # Two layers launch every kernel.
     short = task._replace(workload=replace(task.workload, model=task.model.shrunk(2)))
     with contextlib.suppress(torch.OutOfMemoryError, torch.AcceleratorError):
@@ -98,7 +101,7 @@ def _rehearse(task: Task, settings: Settings) -> None:
 
 def _measure(task: Task, settings: Settings, turn: Turn) -> tuple[Finetuning, Record]:
     setup = task.variant
-    found: Record = {}
+    figures: Record = {}
     if setup.before:
         setup.before(task.model)
     if setup.compiled:
@@ -110,13 +113,13 @@ def _measure(task: Task, settings: Settings, turn: Turn) -> tuple[Finetuning, Re
         caches = tempfile.TemporaryDirectory()
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=caches.name, TRITON_CACHE_DIR=caches.name)
         training = Finetuning(task, settings)
-        vars(training)["caches"] = caches
-        found["first_pass_s"] = training.seconds_beside_others(training.batches)
-        found["shapes"] = BATCHES if setup.whole else SHAPES
+        training.cache_folder = caches
+        figures["first_pass_s"] = training.seconds_on_shared_device(training.batches)
+        figures["shapes"] = BATCHES if setup.whole else SHAPES
         turn.wait()
     else:
-        if rehearses(setup):
-            _rehearse(task, settings)
+        if needs_dry_run(setup):
+            _dry_run(task, settings)
             gc.collect()
             torch.cuda.empty_cache()
         turn.wait()
@@ -127,9 +130,9 @@ def _measure(task: Task, settings: Settings, turn: Turn) -> tuple[Finetuning, Re
         torch.cuda.reset_peak_memory_stats(training.device)
     passes = [training.seconds(training.batches) for _ in range(settings.rounds)]
     peak = torch.cuda.max_memory_allocated(training.device) if on_gpu else 0
-    training.seconds([training.batch(i) for i in range(BATCHES, found.get("shapes", 0))])
+    training.seconds([training.batch(i) for i in range(BATCHES, figures.get("shapes", 0))])
     return training, {
-        **found,
+        **figures,
         "tokens": sum(map(task.workload.real_tokens, range(BATCHES))) / BATCHES,
         "ms": min(passes) * 1e3 / BATCHES,
         "passes_ms": [seconds * 1e3 / BATCHES for seconds in passes],

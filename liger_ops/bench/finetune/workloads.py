@@ -32,25 +32,27 @@ class Workload:
     model: Model
     packed: bool = False
     lora: bool = False
-    longest: int = 2048
+    longest: int = 2048  # the most tokens in one conversation
 
     @property
     def name(self) -> str:
         return ("packed" if self.packed else "chat") + (", LoRA" if self.lora else "")
 
     def conversations(self, index: int) -> list[tuple[Tensor, Tensor]]:
-        """The tokens and labels of each conversation of a batch. Its prompt is not scored."""
-        generator, of_tokens = random.Random(index), torch.Generator().manual_seed(index)
+        """The tokens and labels of each conversation of a batch. Prompts are labelled -100."""
+        generator, token_generator = random.Random(index), torch.Generator().manual_seed(index)
         if self.packed:
             lengths = packed_lengths(generator, 4 * self.longest, self.longest)
         else:
             lengths = [conversation_length(generator, self.longest) for _ in range(8)]
-        found = []
+        conversations = []
         for length in lengths:
-            ids = torch.randint(self.model.config["vocab_size"], (length,), generator=of_tokens)
+            ids = torch.randint(
+                self.model.config["vocab_size"], (length,), generator=token_generator
+            )
             prompt = max(int(length * generator.uniform(0.2, 0.6)), 1)
-            found.append((ids, ids.masked_fill(torch.arange(length) < prompt, -100)))
-        return found
+            conversations.append((ids, ids.masked_fill(torch.arange(length) < prompt, -100)))
+        return conversations
 
     def batch(self, index: int, flattened: bool = False) -> Batch:
         """`flattened` is what a collator for FlashAttention makes: one row, and its offsets."""

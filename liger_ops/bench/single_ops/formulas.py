@@ -98,6 +98,6 @@ def fused_linear_cross_entropy(x: Tensor, weight: Tensor, target: Tensor) -> Ten
 
 
 def aten_linear_cross_entropy(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    # Without options it does not chunk, and would repeat the eager peer.
+    # Without options it does not chunk, and would be the same as the eager peer.
     options = getattr(torch.nn, "LinearCrossEntropyOptions")()  # noqa: B009 (newer torch only)
     return getattr(F, "linear_cross_entropy")(x, weight, target, options=options)  # noqa: B009

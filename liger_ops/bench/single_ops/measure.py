@@ -14,6 +14,7 @@ from liger_ops.bench.single_ops import peers
 from liger_ops.bench.single_ops.ops import OPS
 from liger_ops.bench.single_ops.suites import Case
 from liger_ops.bench.single_ops.trial import (
+    DTYPES,
     TOLERANCES,
     Inputs,
     Trial,
@@ -35,29 +36,30 @@ def _host_us(work: Callable[[], object], device: torch.device, calls: int = 1) -
     return (time.perf_counter() - start) * 1e6 / calls
 
 
-def _bare_us(work: Callable[[], object], probe: Probe, repeats: int) -> float:
+def _median_device_us(work: Callable[[], object], probe: Probe, repeats: int) -> float:
     work()
     return median(probe.device_us(work, host_us=50.0) for _ in range(repeats))
 
 
 def _copy_us(traffic_bytes: int, probe: Probe) -> float:
-    # Half of the bytes are read and half written, four to an element.
+    # A copy reads four bytes and writes four for each fp32 element.
     source = torch.rand(max(1, traffic_bytes // 8), device=probe.device)
     target = torch.empty_like(source)
-    return _bare_us(lambda: target.copy_(source), probe, REPEATS)
+    return _median_device_us(lambda: target.copy_(source), probe, REPEATS)
 
 
 @torch.no_grad()
 def _floor(inputs: Inputs, probe: Probe) -> Record:
+    """The time of a copy that moves as many bytes as the op must, or of the loss head's GEMMs."""
     traffic = OPS[inputs.case.op].traffic
     if traffic is not None:
-        size = inputs.args[0].element_size()
+        size = DTYPES[inputs.case.dtype].itemsize
         forward, backward = (_copy_us(n * size, probe) for n in traffic(inputs.case.shape))
         return {"kind": "copy", "forward_us": forward, "backward_us": backward}
     x, weight, _ = inputs.args
     logits = x.new_empty(len(x), len(weight))
-    forward = _bare_us(lambda: torch.mm(x, weight.T, out=logits), probe, GEMM_REPEATS)
-    backward = _bare_us(lambda: (logits @ weight, logits.T @ x), probe, GEMM_REPEATS)
+    forward = _median_device_us(lambda: torch.mm(x, weight.T, out=logits), probe, GEMM_REPEATS)
+    backward = _median_device_us(lambda: (logits @ weight, logits.T @ x), probe, GEMM_REPEATS)
     return {"kind": "gemm", "forward_us": forward, "backward_us": backward}
 
 
@@ -71,18 +73,18 @@ def _time_device(trial: Trial, probe: Probe, repeats: int) -> Record:
     for _ in range(repeats // 3):
         trial.prepare()
         peak = probe.peak_bytes(run)
-    host = median(host_forward), median(host_backward)
+    host_forward_us, host_backward_us = median(host_forward), median(host_backward)
 
     forward, backward = [], []
     for _ in range(repeats):
         trial.prepare()
-        forward.append(probe.device_us(trial.forward, host[0]))
-        backward.append(probe.device_us(trial.backward, host[1]))
+        forward.append(probe.device_us(trial.forward, host_forward_us))
+        backward.append(probe.device_us(trial.backward, host_backward_us))
     return {
         "forward_us": median(forward),
         "backward_us": median(backward),
-        "host_forward_us": host[0],
-        "host_backward_us": host[1],
+        "host_forward_us": host_forward_us,
+        "host_backward_us": host_backward_us,
         "extra_bytes": max(0, peak - sum(leaf.nbytes for leaf in trial.leaves)),
     }
 
@@ -142,7 +144,7 @@ def measure_case(
         if name in crashed:
             timings[name] = {"failed": crashed[name]}
             continue
-        if OPS[case.op].traffic is None:  # whole logits need the card unfragmented
+        if OPS[case.op].traffic is None:  # the eager peer's logits need unfragmented memory
             gc.collect()
             torch.cuda.empty_cache()
         try:

@@ -16,12 +16,13 @@ IMPLEMENTATIONS = (*DEFAULT_IMPLEMENTATIONS, "inductor-autotune")
 
 
 def _inductor(op: Op, mode: str | None) -> Callable[..., Any]:
-    torch.compiler.reset()  # or the ninth shape of a formula would pass the recompile limit
+    # Without a reset, the ninth shape of a formula would exceed Dynamo's recompile limit.
+    torch.compiler.reset()
     if not op.heads_first:
         return torch.compile(op.eager, fullgraph=True, dynamic=False, mode=mode)
 
     # A compiled backward first makes its upstream gradients contiguous. Inside a model it would
-    # pay no such copy, so results cross the graph's edge in their order in memory.
+    # pay no such copy, so the graph returns contiguous results, which are transposed outside it.
     def in_memory_order(*args: Any) -> list[Tensor]:
         return [result.transpose(1, 2) for result in op.eager(*args)]
 

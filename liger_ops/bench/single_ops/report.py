@@ -27,7 +27,7 @@ def _number(value: float | None, template: str) -> str:
     return "-" if value is None else template.format(value)
 
 
-def _passes(timing: Record) -> str:
+def _forward_backward(timing: Record) -> str:
     return f"{timing['forward_us']:.0f}/{timing['backward_us']:.0f}"
 
 
@@ -38,8 +38,8 @@ def _copy_rows(cases: Sequence[Record]) -> Rows:
         rows.append(
             [
                 case_label(case),
-                _passes(case["floor"]),
-                *_cells(case, columns, _passes),
+                _forward_backward(case["floor"]),
+                *_cells(case, columns, _forward_backward),
                 _number(share(case), "{:.1%}"),
                 _number(speedup(case), "{:.2f}x"),
             ]
@@ -139,7 +139,7 @@ def progress_line(case: Record) -> str:
     if case["kind"] == "host":
         cells = _cells(case, columns, lambda t: f"{t['host_forward_us']:.0f}")
     else:
-        cells = _cells(case, columns, _passes)
+        cells = _cells(case, columns, _forward_backward)
     return ", ".join(f"{name} {cell}" for name, cell in zip(columns, cells, strict=True))
 
 

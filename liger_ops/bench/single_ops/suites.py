@@ -51,7 +51,7 @@ _FUSED = [
     ),
 ]
 
-_HEAD = [
+_LM_HEAD = [
     Case("fused_linear_cross_entropy", (8192, 2048, 128256)),
     Case("fused_linear_cross_entropy", (8192, 4096, 128256)),
     Case("fused_linear_cross_entropy", (8192, 1152, 262144)),
@@ -63,10 +63,12 @@ _WIDTHS = (
     *(64, 80, 128, 256, 576, 768, 896, 1024, 1152, 1536, 2048, 2304, 2560, 2880),
     *(3072, 3584, 4096, 5120, 5376, 6144, 7168, 8192, 12288, 14336, 16384, 18432, 20000),
 )
+# Query heads, key heads and head size.
 _ODD_HEADS = (
     *((9, 3, 64), (14, 2, 64), (71, 1, 64), (16, 16, 72), (32, 32, 80), (32, 32, 96)),
     *((12, 2, 128), (28, 4, 128), (40, 10, 128), (32, 8, 160), (8, 1, 256)),
 )
+# One shape for each op, to compare fp16 with bf16 and with ten times the rows.
 _TYPICAL = {
     "rms_norm": (8192, 4096),
     "layer_norm": (8192, 4096),
@@ -87,8 +89,8 @@ _SWEEP = [
     ),
     *(Case(op, (4, 4096, *heads)) for op in ("rope", "qk_norm_rope") for heads in _ODD_HEADS),
     *(
-        Case(op, (times * shape[0], *shape[1:]), dtype=dtype)
-        for op, shape in _TYPICAL.items()
+        Case(op, (times * rows, *rest), dtype=dtype)
+        for op, (rows, *rest) in _TYPICAL.items()
         for times, dtype in ((1, "fp16"), (1, "bf16"), (10, "bf16"))
     ),
 ]
@@ -96,7 +98,7 @@ _SWEEP = [
 SUITES = {
     "ops": _OPS,
     "fused": _FUSED,
-    "head": _HEAD,
+    "head": _LM_HEAD,
     "host": [Case("rms_norm", (8, 1024), host=True)],
     "sweep": _SWEEP,
 }

@@ -1,5 +1,6 @@
 """A case's inputs, one implementation run on them, and the check of its results."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from liger_ops.bench.single_ops.ops import OPS, Maker
 from liger_ops.bench.single_ops.suites import Case
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-# On the relative L2 error. Loose enough for a peer that sums in 16 bits; a wrong one is near 1.
+# Limits on the relative L2 error. They admit a peer that sums in 16 bits; a wrong one is near 1.
 TOLERANCES = {"bf16": 5e-2, "fp16": 2e-2, "fp32": 2e-3}
 _LOSS_CHUNK_ROWS = 1024
 _ERROR_CHUNK_ELEMENTS = 2**26
@@ -39,6 +40,7 @@ class Inputs:
     case: Case
     args: list[Any]
     upstream: list[Tensor]
+    """The gradient of each result."""
 
 
 def make_inputs(case: Case, device: torch.device) -> Inputs:
@@ -48,9 +50,10 @@ def make_inputs(case: Case, device: torch.device) -> Inputs:
     if op.row_args:
         upstream = [torch.ones((), device=device)]  # as in loss.backward()
     elif case.op == "embedding":
-        upstream = [make.normal(case.shape[2], case.shape[1])]
+        _, hidden, tokens = case.shape
+        upstream = [make.normal(tokens, hidden)]
     else:
-        # Each result has the shape, and gets a gradient in the layout, of one leading argument.
+        # Result i has the shape of argument i, and its gradient gets that argument's strides.
         upstream = [torch.randn_like(arg) for arg in args[: op.results]]
     return Inputs(case, args, upstream)
 
@@ -83,8 +86,8 @@ class Trial:
         self.results = _as_list(self._function(*self._args))
 
     def backward(self) -> None:
-        # Not retain_graph, which stops Inductor from reusing saved buffers, and not .backward(),
-        # whose accumulation into .grad can add a copy.
+        # .backward() could add a copy as it accumulates into .grad, and retain_graph would stop
+        # Inductor from reusing saved buffers.
         self.gradients = torch.autograd.grad(self.results, self.leaves, self._upstream)
 
 
@@ -105,20 +108,22 @@ def _expected_loss(inputs: Inputs) -> list[Tensor]:
 
     The inputs keep their dtype: the formulas upcast by themselves, after any GEMM.
     """
-    op, total_rows = OPS[inputs.case.op], inputs.case.shape[0]
+    op, (total_rows, *_) = OPS[inputs.case.op], inputs.case.shape
+    args = inspect.signature(op.eager).bind(*inputs.args).arguments
     loss = torch.zeros_like(inputs.upstream[0])
     sums = {
-        index: torch.zeros_like(arg, dtype=torch.float32)
-        for index, arg in enumerate(inputs.args)
+        name: torch.zeros_like(arg, dtype=torch.float32)
+        for name, arg in args.items()
         if arg.requires_grad
     }
     for start in range(0, total_rows, _LOSS_CHUNK_ROWS):
-        rows = slice(start, start + _LOSS_CHUNK_ROWS)
-        args = [arg[rows] if i in op.row_args else arg for i, arg in enumerate(inputs.args)]
-        part = op.eager(*args) * (len(args[0]) / total_rows)
+        rows = slice(start, min(start + _LOSS_CHUNK_ROWS, total_rows))
+        chunk = {name: arg[rows] if name in op.row_args else arg for name, arg in args.items()}
+        part = op.eager(**chunk) * ((rows.stop - rows.start) / total_rows)
         loss += part.detach()
-        for index, gradient in zip(sums, torch.autograd.grad(part, _leaves(args)), strict=True):
-            sums[index][rows if index in op.row_args else slice(None)].add_(gradient)
+        gradients = torch.autograd.grad(part, [chunk[name] for name in sums])
+        for (name, total), gradient in zip(sums.items(), gradients, strict=True):
+            (total[rows] if name in op.row_args else total).add_(gradient)
     return [loss, *sums.values()]
 
 

@@ -19,13 +19,14 @@ from liger_ops.bench.single_ops.trial import DTYPES, Trial, make_inputs
 
 Task = tuple[Case, str]
 
-# Slowest first. max-autotune is left out: it would choose its kernels on a contended device.
+# The slowest to compile come first. max-autotune is left out, because it would choose its
+# kernels on a contended device.
 _COMPILED = ("inductor", OURS, LIGER_KERNEL)
-_CONTEXT_BYTES = 2**30
+_CONTEXT_BYTES = 2**30  # device memory for one process's CUDA context
 _EXIT_SECONDS = 4.0
 
 
-def _footprint(task: Task) -> int:
+def _estimated_bytes(task: Task) -> int:
     """A generous guess at the device memory that one run needs."""
     case, implementation = task
     traffic, size = OPS[case.op].traffic, DTYPES[case.dtype].itemsize
@@ -70,7 +71,7 @@ def _run_once(task: Task, device: torch.device) -> None:
 
 
 def _work(connection: Connection, device: torch.device) -> None:
-    """Answer each task with its error, if any, and whether that took the device with it."""
+    """Answer each task with its error, if any, and whether that left the device unusable."""
     warnings.simplefilter("ignore")  # the timing process gives each of them once
     try:
         while True:
@@ -90,7 +91,7 @@ def _work(connection: Connection, device: torch.device) -> None:
 
 
 def _preload(implementations: Sequence[str], device: torch.device) -> None:
-    """Pay this process's slow imports now, while the workers pay theirs."""
+    """Do this process's slow imports now, while the workers are busy with theirs."""
     with contextlib.suppress(Exception):  # the timing meets the same error, and reports it
         if "inductor" in implementations:
             if "inductor-autotune" not in implementations:
@@ -109,14 +110,14 @@ def warm_caches(
 ) -> dict[Case, dict[str, str]]:
     """Run everything that compiles, once. Return what crashed a worker's device, and how.
 
-    Other failures are only mentioned: the timing process meets them again, or compiles what
-    is missing.
+    Other failures only get a line of progress, since the timing process will either meet them
+    again or compile what is missing.
     """
     pending = [
         (case, name)
         for name in _COMPILED
         if name in implementations
-        for case in sorted(cases, key=lambda case: -_footprint((case, name)))
+        for case in sorted(cases, key=lambda case: -_estimated_bytes((case, name)))
     ]
     total, free = len(pending), probe.free_bytes()
     jobs = min(jobs, total, max(1, free // (3 * _CONTEXT_BYTES)))
@@ -129,7 +130,7 @@ def warm_caches(
 
     def assign() -> None:
         for task in list(pending):
-            fits = not busy or sum(map(_footprint, [task, *busy.values()])) <= budget
+            fits = not busy or sum(map(_estimated_bytes, [task, *busy.values()])) <= budget
             if idle and fits:
                 connection = idle.pop()
                 try:
@@ -166,7 +167,7 @@ def warm_caches(
             assign()
     finally:
         for connection in (*idle, *busy):
-            connection.close()  # which a worker takes as its cue to leave
+            connection.close()  # a worker exits when its pipe closes
         deadline = time.monotonic() + _EXIT_SECONDS
         for worker in workers:
             worker.join(max(0.0, deadline - time.monotonic()))

@@ -32,7 +32,7 @@ class Model:
             model = AutoModelForCausalLM.from_config(
                 config, dtype=torch.bfloat16, attn_implementation="sdpa"
             )
-        # A peer's modules may draw other random numbers while they are built.
+        # Draw the weights again, since a peer's modules may use up other random numbers.
         generator = torch.Generator(device).manual_seed(0)
         for _, parameter in sorted(model.named_parameters()):
             if parameter.ndim > 1:
@@ -47,7 +47,8 @@ class Model:
         batch = {"input_ids": ids, "labels": ids.clone()}
         if padded:
             rows, length = shape
-            lengths = length - torch.arange(rows) * length // (2 * rows)  # from full towards half
+            # The first row is full, and the lengths fall evenly towards half of it.
+            lengths = length - torch.arange(rows) * length // (2 * rows)
             mask = torch.arange(length) < lengths[:, None]
             batch.update(attention_mask=mask.long(), labels=ids.masked_fill(~mask, -100))
         return {name: tensor.to(device) for name, tensor in batch.items()}

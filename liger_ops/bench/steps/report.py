@@ -17,14 +17,14 @@ def _variant(step: Record) -> str:
     return step["variant"] + (", padded" if step["padded"] else "")
 
 
-def _alike(step: Record, steps: Sequence[Record]) -> list[Record]:
+def _comparable(step: Record, steps: Sequence[Record]) -> list[Record]:
     """The timed steps of the same model on the same batch."""
     keys = ("model", "layers", "batch", "padded", "workload")
     return [s for s in steps if "failed" not in s and all(s.get(k) == step.get(k) for k in keys)]
 
 
-def _stock(step: Record, steps: Sequence[Record]) -> Record | None:
-    stock = [other for other in _alike(step, steps) if other["stock"]]
+def _stock_step(step: Record, steps: Sequence[Record]) -> Record | None:
+    stock = [other for other in _comparable(step, steps) if other["stock"]]
     return min(stock, key=lambda other: other["compiled"], default=None)
 
 
@@ -34,7 +34,7 @@ def check(step: Record, steps: Sequence[Record]) -> str:
         return "failed"
     if not all(math.isfinite(step[key]) for key in _TOLERANCES):
         return "WRONG"
-    stock = _stock(step, steps)
+    stock = _stock_step(step, steps)
     if stock is None:
         return "unchecked"
     if stock is step:
@@ -74,7 +74,7 @@ def ratio_rows(steps: Sequence[Record]) -> Rows:
     for step in correct:
         if step["variant"] not in (PATCHED, PATCHED_COMPILED):
             continue
-        for peer in _alike(step, correct):
+        for peer in _comparable(step, correct):
             if peer["variant"] in (COMPILED, LIGER_KERNEL):
                 speedup = f"{peer['ms'] / step['ms']:.3f}x"
                 # On a CPU, memory is not measured and the peak is 0.

@@ -16,14 +16,14 @@ from liger_ops._cli import environment
 from liger_ops.bench.progress import Progress, stopwatch
 from liger_ops.bench.results import Record, new_results, save
 from liger_ops.bench.steps.tasks import Settings, Task
-from liger_ops.bench.steps.worker import STEPS, Suite, rehearses, touch_device, work
+from liger_ops.bench.steps.worker import STEPS, Suite, needs_dry_run, touch_device, work
 
-_REHEARSALS = 3  # at once, since each holds a step's activations
+_MAX_DRY_RUNS = 3  # few run at once, since each holds a step's activations
 _EXIT_SECONDS = 10.0
 
 
 def _context(tasks: Sequence[Task], settings: Settings, progress: Progress) -> Any:
-    """A fork server that has paid for the imports, if its children can use the device."""
+    """A fork server with the slow imports done, or `spawn` if a fork cannot use the device."""
     if "forkserver" in multiprocessing.get_all_start_methods():
         context = multiprocessing.get_context("forkserver")
         families = sorted({task.model.model_type.removesuffix("_text") for task in tasks})
@@ -53,7 +53,7 @@ def _context(tasks: Sequence[Task], settings: Settings, progress: Progress) -> A
 
 
 class _Worker:
-    """The runner's end of a worker."""
+    """The runner's handle on a worker process, and the record that the worker fills."""
 
     def __init__(
         self, context: Any, suite: Suite, task: Task, settings: Settings, alone: bool
@@ -96,9 +96,9 @@ class _Worker:
             timeout = 0  # it died while it waited, as receive() will find
         self.receive(timeout)
 
-    def stop(self, patience: float = 0.0) -> None:
+    def stop(self, grace_seconds: float = 0.0) -> None:
         if self._process.pid is not None:
-            self._process.join(patience)
+            self._process.join(grace_seconds)
             self._process.kill()
             self._process.join(_EXIT_SECONDS)
 
@@ -114,15 +114,17 @@ def _waves(tasks: Sequence[Task], jobs: int) -> Iterator[list[Task]]:
     yield wave
 
 
-def _prepare(workers: Sequence[_Worker], at_once: int, timeout: float, progress: Progress) -> None:
+def _prepare(
+    workers: Sequence[_Worker], max_dry_runs: int, timeout: float, progress: Progress
+) -> None:
     """Return when every worker is waiting for its turn, or has failed."""
     deadline = time.monotonic() + timeout
-    queued = [w for w in workers if rehearses(w.task.variant)]
+    queued = [w for w in workers if needs_dry_run(w.task.variant)]
     busy = [w for w in workers if w not in queued]
     for each in busy:
         each.start()
     while busy or queued:
-        while queued and sum(rehearses(w.task.variant) for w in busy) < at_once:
+        while queued and sum(needs_dry_run(w.task.variant) for w in busy) < max_dry_runs:
             busy.append(queued.pop(0))
             busy[-1].start()
         answered = wait([w.connection for w in busy], max(0.0, deadline - time.monotonic()))
@@ -153,7 +155,7 @@ def run_tasks(
     results["environment"]["transformers"] = metadata.version("transformers")
     records = results.setdefault(suite.name, [])
 
-    def keep() -> None:
+    def save_json() -> None:
         if json:
             save(results, Path(json))
 
@@ -161,16 +163,16 @@ def run_tasks(
     for wave in _waves(tasks, jobs):
         workers = [_Worker(context, suite, task, settings, alone=jobs == 1) for task in wave]
         try:
-            _prepare(workers, min(jobs, _REHEARSALS), settings.compile_timeout, progress)
+            _prepare(workers, min(jobs, _MAX_DRY_RUNS), settings.compile_timeout, progress)
             for each in workers:
                 if "failed" not in each.record:
                     each.take_turn(settings.turn_timeout)
                 records.append(each.record)
-                keep()
+                save_json()
                 progress(f"timed {each.task}: {suite.progress_line(each.record)}")
                 if each.task.variant.after and "failed" not in each.record:
                     each.receive(settings.turn_timeout, "hook_failed")
-                    keep()
+                    save_json()
                 each.stop(_EXIT_SECONDS)
         finally:
             for each in workers:

@@ -14,7 +14,7 @@ EAGER = "eager"
 COMPILED = "torch.compile"
 PATCHED = "patched"
 PATCHED_COMPILED = "patched + compiled"
-_STUDIED = "Llama-3.2-1B"  # the model of the ablation and the padded batch
+_ABLATED = "Llama-3.2-1B"  # the one model that also runs the ablations and the padded batch
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Variant:
 
     @property
     def stock(self) -> bool:
+        """Whether the model is transformers' own, compiled or not."""
         return self.apply is None and self.before is None
 
 
@@ -72,7 +73,7 @@ def default_tasks(models: Iterable[Model], liger_kernel: bool = True) -> list[Ta
         Variant(PATCHED, patched()),
         Variant(PATCHED_COMPILED, patched(), compiled=True),
     ]
-    study = [
+    ablations = [
         Variant("loss head, compiled", no_kernels(causal_path=False), compiled=True),
         Variant("loss head + causal path, compiled", no_kernels(), compiled=True),
         Variant(COMPILED, compiled=True, padded=True),
@@ -81,5 +82,5 @@ def default_tasks(models: Iterable[Model], liger_kernel: bool = True) -> list[Ta
     return [
         Task(model, variant)
         for model in models
-        for variant in common + (study if model.name == _STUDIED else [])
+        for variant in common + (ablations if model.name == _ABLATED else [])
     ]

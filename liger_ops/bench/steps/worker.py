@@ -1,6 +1,7 @@
-"""One task in a process of its own: get ready, wait for the turn, time, and exit.
+"""Runs one task in a process of its own.
 
-It sends the runner None when it is ready, and then dictionaries that add to its record.
+Workers compile at the same time, but take turns to be timed. A worker sends the runner None when it
+is ready, waits for its turn, and then sends dictionaries that add to its record.
 """
 
 import contextlib
@@ -22,8 +23,8 @@ from liger_ops.bench.steps.report import progress_line
 from liger_ops.bench.steps.tasks import Settings, Task, Variant
 
 
-def rehearses(variant: Variant) -> bool:
-    """Whether it runs a step before its turn. Triton compiles a kernel only when it is launched."""
+def needs_dry_run(variant: Variant) -> bool:
+    """Whether to run a step before the turn, since Triton compiles a kernel only at its launch."""
     return not (variant.compiled or variant.stock)
 
 
@@ -76,6 +77,8 @@ def compile_counts() -> Record:
 
 
 class Turn:
+    """A worker's turn to have the device to itself. Only the first `wait` blocks."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self.waited: float | None = None
@@ -84,7 +87,8 @@ class Turn:
         if self.waited is None:
             start = time.perf_counter()
             gc.collect()
-            gc.freeze()  # or one pass over the compiler's objects would outlast several steps
+            # One collection over the compiler's objects would take as long as several steps.
+            gc.freeze()
             self._connection.send(None)
             self._connection.recv()
             self.waited = time.perf_counter() - start
@@ -111,7 +115,7 @@ def _compile(model: Any, backend: str, turn: Turn) -> Callable[..., Any]:
 
 
 def _start(task: Task, settings: Settings, turn: Turn) -> tuple[Training, float]:
-    """The model in its turn, after one step, and the seconds that a first step took."""
+    """Wait for the turn. Return the model after one step, and the seconds of a cold first step."""
     if task.variant.before:
         task.variant.before(task.model)
     if task.variant.compiled:
@@ -121,13 +125,13 @@ def _start(task: Task, settings: Settings, turn: Turn) -> tuple[Training, float]
         turn.wait()  # in case nothing was compiled
         return training, first
 
-    rehearsal = Training(task, settings).seconds(1) if rehearses(task.variant) else None
+    dry_run = Training(task, settings).seconds(1) if needs_dry_run(task.variant) else None
     gc.collect()
     torch.cuda.empty_cache()
     turn.wait()
     training = Training(task, settings)
     first = training.seconds(1)
-    return training, rehearsal or first
+    return training, dry_run or first
 
 
 def _measure(task: Task, settings: Settings, turn: Turn) -> tuple[Training, Record]:
