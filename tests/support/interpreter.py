@@ -11,13 +11,13 @@ import sys
 def speed_up():
     """Call once in a process, after importing `liger_ops`. Does nothing if kernels are compiled."""
     interpreter = sys.modules.get("triton.runtime.interpreter")
-    needed = ("_patch_lang", "_get_np_dtype", "interpreter_builder", "GridExecutor")
+    needed = ("_patch_lang", "_LangPatchScope", "_get_np_dtype", "interpreter_builder")
     if not all(hasattr(interpreter, name) for name in needed):
         return
     if not interpreter.triton.knobs.runtime.interpret:
         return
     _skip_unread_overflow_checks(interpreter.interpreter_builder)
-    _patch_the_language_once_per_launch(interpreter)
+    _patch_the_language_once(interpreter)
     _cache_types(interpreter)
 
 
@@ -27,27 +27,18 @@ def _skip_unread_overflow_checks(builder):
         builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
-def _patch_the_language_once_per_launch(interpreter):
-    """The interpreter patches all of triton.language again on each call of a helper function."""
-    patch, launch, tl = interpreter._patch_lang, interpreter.GridExecutor.__call__, interpreter.tl
-    scopes = {}
+def _patch_the_language_once(interpreter):
+    """The interpreter patches all of triton.language on each launch and each call of a helper.
 
-    @functools.cache
-    def modules_to_patch(function):
-        return frozenset(x for x in function.__globals__.values() if x is tl or x is tl.core)
+    It also undoes that after a launch, for the compiler, which never runs in this process.
+    """
+    patch = functools.cache(interpreter._patch_lang)
 
-    def patch_once(function):
-        modules = modules_to_patch(function)
-        if modules not in scopes:
-            scopes[modules] = patch(function)
-        return scopes[modules]
+    def patch_for_good(function):
+        patch(function)
+        return interpreter._LangPatchScope()  # which has nothing to undo
 
-    def launch_afresh(*args, **kwargs):
-        scopes.clear()
-        return launch(*args, **kwargs)
-
-    interpreter._patch_lang = patch_once
-    interpreter.GridExecutor.__call__ = launch_afresh
+    interpreter._patch_lang = patch_for_good
 
 
 def _cache_types(interpreter):

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -26,6 +27,7 @@ def _serve(connection, rank, size, store, device_type):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     if device_type == "cpu":
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+    gc.set_threshold(50_000)  # as in conftest.py
     import torch
     import torch.distributed as dist
     from torch._inductor import config as inductor
