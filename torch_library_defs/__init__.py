@@ -4,8 +4,9 @@ Importing this package registers the ops. It needs only torch; `liger_ops` adds 
 """
 
 from . import attention, embedding, gated, layer_norm, poly_norm, qk_norm_rope, rms_norm, rotary
-from .core import batching, compile_cache
-from .losses import cross_entropy, head_slab, linear_cross_entropy, rescale, tvd
+from .core import compile_cache, moved
+from .losses import cross_entropy, linear_cross_entropy, rescale, tvd
+from .losses import vocabulary_shard as head_slab
 
 __all__ = [
     "attention",
@@ -23,5 +24,26 @@ __all__ = [
     "tvd",
 ]
 
-batching.register_rules()
 compile_cache.track(__name__)
+moved.keep_old_paths(
+    __name__,
+    {
+        "batching": "core.batching",
+        "checks": "core.checks",
+        "chunked_head": "losses.sweep",
+        "compile_cache": "core.compile_cache",
+        "cross_entropy": "losses.cross_entropy",
+        "eager_dispatch": "core.eager_dispatch",
+        "gradients": "core.gradients",
+        "head_slab": "losses.vocabulary_shard",
+        "labels": "losses.labels",
+        "layout": "core.layout",
+        "linear_cross_entropy": "losses.linear_cross_entropy",
+        "op": "core.op",
+        "precision": "core.precision",
+        "rescale": "losses.rescale",
+        "sharded": "core.sharded",
+        "softmax_rows": "losses.cross_entropy_math",
+        "tvd": "losses.tvd",
+    },
+)

@@ -1,6 +1,6 @@
 """varlen_attention: a composite over `varlen_attention_forward`, which keeps the log-sum-exps."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,9 +8,11 @@ from torch import Tensor
 from . import blockwise_attention
 from .blockwise_attention import Attention
 from .core import checks, gradients
+from .core.axes import Axes
 from .core.layout import empty_like
 from .core.op import Composite, Op
 from .core.precision import autocast, compute_dtype
+from .core.torch_internals import assert_on_device
 
 NAME = "varlen_attention"
 MALFORMED = "rise from 0 to the number of tokens, in steps of at most max_seqlen"
@@ -19,16 +21,26 @@ _ARGUMENTS = (
     "Tensor q, Tensor k, Tensor v, Tensor cu_seqlens, SymInt max_seqlen, bool causal=True, "
     "SymInt? window=None, float? scale=None, Tensor? sinks=None, Tensor? padding=None"
 )
-_WRT = tuple(map(Attention._fields.index, ("q", "k", "v", "sinks")))
+_WRT = ("q", "k", "v", "sinks")
+# Tokens attend to each other, so only the heads are independent.
+_BY_TOKEN, _BY_HEAD = (None, "heads", None), ("heads", None)
+_AXES = Axes(
+    {
+        **dict.fromkeys(("q", "k", "v", "grad", "out"), _BY_TOKEN),
+        "sinks": ("heads",),
+        "lse": _BY_HEAD,
+    },
+    may_be_plain=("cu_seqlens", "padding"),
+)
 
 
 def _check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
     checks.floating("q", q)
     checks.rank("q", q, 3, "[T, Hq, D]")
-    checks.companion("k", k, q)
+    checks.floating_on_device("k", k, q)
     checks.rank("k", k, 3, "[T, Hk, D]")
     checks.shape("k", k, (q.shape[0], k.shape[1], q.shape[2]), "the tokens and head size of q")
-    checks.twin("v", v, "k", k)
+    checks.floating_like("v", v, "k", k)
     if q.shape[1] != k.shape[1] and (k.shape[1] == 0 or q.shape[1] % k.shape[1]):
         checks.reject("k", f"have a number of heads that divides q's {q.shape[1]}", k.shape[1])
     for name, tensor in (("k", k), ("v", v)):
@@ -36,8 +48,7 @@ def _check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
             checks.reject(name, f"be {q.dtype} like q, outside autocast", tensor.dtype, TypeError)
 
 
-def _check(*args: Any) -> None:
-    call = Attention(*args)
+def _check(call: Attention) -> None:
     _check_heads(call.q, call.k, call.v)
     if call.cu_seqlens.dtype is not torch.int32:
         checks.reject("cu_seqlens", "be int32", call.cu_seqlens.dtype, TypeError)
@@ -50,7 +61,7 @@ def _check(*args: Any) -> None:
     if call.scale is not None and not abs(call.scale) <= torch.finfo(torch.float32).max:
         checks.reject("scale", "be finite in float32, or None", call.scale)
     if call.sinks is not None:
-        checks.companion("sinks", call.sinks, call.q)
+        checks.floating_on_device("sinks", call.sinks, call.q)
         checks.shape("sinks", call.sinks, call.q.shape[1:2], "the heads of q")
     if call.padding is not None:
         checks.indices("padding", call.padding, call.q)
@@ -64,8 +75,7 @@ def _well_formed(call: Attention) -> Tensor:
     return fit & (offsets[0] == 0) & (offsets[-1] == tokens)
 
 
-def _check_values(*args: Any) -> None:
-    call = Attention(*args)
+def _check_values(call: Attention) -> None:
     if call.q.is_cpu and not _well_formed(call):
         limits = f"({call.q.shape[0]} tokens, max_seqlen {call.max_seqlen})"
         checks.reject("cu_seqlens", f"{MALFORMED} {limits}", call.cu_seqlens)
@@ -76,20 +86,16 @@ def _check_values(*args: Any) -> None:
 def assert_padding_in_range(call: Attention) -> None:
     if call.padding is not None and call.padding.shape[0]:
         inside = (call.padding >= 0) & (call.padding < call.q.shape[0])
-        torch._assert_async(inside.all(), f"{NAME}: an index in padding is out of range")
+        assert_on_device(inside.all(), f"{NAME}: an index in padding is out of range")
 
 
-def _allocate(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return empty_like(q), q.new_empty((q.shape[1], q.shape[0]), dtype=compute_dtype(q))
+def _allocate(call: Attention) -> tuple[Tensor, Tensor]:
+    tokens, heads, _ = call.q.shape
+    return empty_like(call.q), call.q.new_empty((heads, tokens), dtype=compute_dtype(call.q))
 
 
-def _reference(*args: Any) -> tuple[Tensor, Tensor]:
-    return blockwise_attention.forward(Attention(*args))
-
-
-def _portable_forward(results: tuple[Tensor, Tensor], *args: Any) -> None:
-    call = Attention(*args)
-    torch._assert_async(_well_formed(call), f"{NAME}: cu_seqlens must {MALFORMED}")
+def _portable_forward(results: tuple[Tensor, Tensor], call: Attention) -> None:
+    assert_on_device(_well_formed(call), f"{NAME}: cu_seqlens must {MALFORMED}")
     assert_padding_in_range(call)
     for result, value in zip(results, blockwise_attention.forward(call), strict=True):
         result.copy_(value)
@@ -97,72 +103,82 @@ def _portable_forward(results: tuple[Tensor, Tensor], *args: Any) -> None:
 
 varlen_attention_forward = Op(
     f"{NAME}_forward({_ARGUMENTS}) -> (Tensor, Tensor)",
+    bind=(Attention,),
     check=_check,
     check_values=_check_values,
     allocate=_allocate,
-    reference=_reference,
+    reference=blockwise_attention.forward,
     kernel=_portable_forward,
+    axes=_AXES._replace(results=("q", _BY_HEAD)),
     public_name=NAME,
 )
 
 
-def _check_backward(grad: Tensor, needs: int, out: Tensor, lse: Tensor, *args: Any) -> None:
-    _check(*args)
-    q = args[0]
-    checks.gradient("grad", grad, q.shape, q)
-    checks.gradient("out", out, q.shape, q)
-    checks.gradient("lse", lse, (q.shape[1], q.shape[0]), q)
+class Upstream(NamedTuple):
+    """What the backward op takes beside the forward's arguments."""
+
+    grad: Tensor
+    needs: int
+    out: Tensor
+    lse: Tensor
 
 
-def _allocate_backward(grad: Tensor, needs: int, out: Any, lse: Any, *args: Any) -> Any:
-    return gradients.allocate_needed(needs, *(args[at] for at in _WRT))
+def _check_backward(upstream: Upstream, call: Attention) -> None:
+    _check(call)
+    q = call.q
+    checks.gradient("grad", upstream.grad, q.shape, q)
+    checks.gradient("out", upstream.out, q.shape, q)
+    checks.gradient("lse", upstream.lse, (q.shape[1], q.shape[0]), q)
 
 
-def _reference_backward(grad: Tensor, needs: int, out: Any, lse: Any, *args: Any) -> Any:
-    return gradients.differentiate(_reference, args, _WRT, needs, (grad,))
+def _allocate_backward(upstream: Upstream, call: Attention) -> gradients.Gradients:
+    return gradients.allocate_needed(upstream.needs, call.q, call.k, call.v, call.sinks)
 
 
-def _portable_backward(
-    results: gradients.Gradients, grad: Tensor, needs: int, out: Any, lse: Any, *args: Any
-) -> None:
-    blockwise_attention.backward(results, grad, Attention(*args))
+def _reference_backward(upstream: Upstream, call: Attention) -> gradients.Gradients:
+    forward = blockwise_attention.forward
+    return gradients.differentiate_fields(forward, call, _WRT, upstream.needs, (upstream.grad,))
+
+
+def _portable_backward(results: gradients.Gradients, upstream: Upstream, call: Attention) -> None:
+    blockwise_attention.backward(results, upstream.grad, call)
 
 
 varlen_attention_backward = Op(
     f"{NAME}_backward(Tensor grad, int needs, Tensor out, Tensor lse, {_ARGUMENTS})"
     " -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    bind=(Upstream, Attention),
     check=_check_backward,
-    check_values=lambda grad, needs, out, lse, *args: _check_values(*args),
+    check_values=lambda upstream, call: _check_values(call),
     allocate=_allocate_backward,
     reference=_reference_backward,
     kernel=_portable_backward,
+    axes=_AXES._replace(gradients=_WRT),
 )
+_POSITIONS = varlen_attention_forward.positions(_WRT)
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    out, lse = output
     ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(output[1])
-    gradients.save_arguments(ctx, (*output, *inputs))
+    ctx.mark_non_differentiable(lse)
+    gradients.save_arguments(ctx, (out, lse, *inputs))
 
 
 def _formula(ctx: Any, grad: Tensor | None, _: Any) -> gradients.Gradients:
     if grad is None:
         return gradients.in_positions(ctx, (), ())
-    needs, saved = gradients.needs_of(ctx, _WRT), gradients.saved_arguments(ctx)
+    needs, saved = gradients.needs_of(ctx, _POSITIONS), gradients.saved_arguments(ctx)
     found = gradients.call_backward(varlen_attention_backward, grad, needs, *saved)
-    return gradients.in_positions(ctx, _WRT, found)
+    return gradients.in_positions(ctx, _POSITIONS, found)
 
 
 varlen_attention_forward.register_autograd(_formula, setup_context=_setup_context)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
-    return varlen_attention_forward(autocast(q), autocast(k), autocast(v), *options)[0]
+    out, _lse = varlen_attention_forward(autocast(q), autocast(k), autocast(v), *options)
+    return out
 
 
-varlen_attention = Composite(
-    f"{NAME}({_ARGUMENTS}) -> Tensor",
-    # The inner op checks the arguments, after autocast has had its say on the dtypes.
-    check=lambda *args: None,
-    body=_attend,
-)
+varlen_attention = Composite(f"{NAME}({_ARGUMENTS}) -> Tensor", body=_attend)

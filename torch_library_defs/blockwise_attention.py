@@ -78,7 +78,7 @@ def _ungrouped(groups: Tensor) -> Tensor:
 def _probabilities(
     call: Attention, block: _Block, q: Tensor, k: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Those of the keys and of the sink, and the log-sum-exp."""
+    """The softmax's weights on the keys and on the sink, and its log-sum-exp."""
     scores = (q @ k.mT * call.softmax_scale).masked_fill(~block.visible, -torch.inf)
     sink = scores.new_full((), -torch.inf)
     if call.sinks is not None:

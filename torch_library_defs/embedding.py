@@ -1,4 +1,4 @@
-"""embedding."""
+"""embedding: a lookup of rows, whose gradient is summed in fp32 and in a fixed order."""
 
 from typing import Any
 
@@ -7,8 +7,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .core import checks, gradients
+from .core.axes import ELEMENTS, Axes
 from .core.op import Op
 from .core.precision import compute_dtype
+from .core.torch_internals import in_func_transform
+
+_TABLE, _LOOKED_UP = (None, "width"), (..., "width")
 
 
 def _check_padding(padding_idx: int | None, count: int) -> None:
@@ -32,7 +36,7 @@ def allocate(weight: Tensor, indices: Tensor, padding_idx: int | None) -> Tensor
 
 
 def reference(weight: Tensor, indices: Tensor, padding_idx: int | None) -> Tensor:
-    if torch._C._are_functorch_transforms_active():
+    if in_func_transform():
         # The transform will sum this function's own gradient, which must not happen in 16 bits.
         return F.embedding(indices, weight.to(compute_dtype(weight)), padding_idx).to(weight.dtype)
     return F.embedding(indices, weight, padding_idx)
@@ -44,6 +48,7 @@ embedding = Op(
     check_values=check_values,
     allocate=allocate,
     reference=reference,
+    axes=Axes({"weight": _TABLE, "indices": ELEMENTS}, (_LOOKED_UP,), may_be_plain=("indices",)),
 )
 
 
@@ -71,7 +76,8 @@ def allocate_backward(grad: Tensor, indices: Tensor, count: int, padding_idx: An
 def reference_backward(
     grad: Tensor, indices: Tensor, count: int, padding_idx: int | None
 ) -> Tensor:
-    if grad.numel() == 0:  # ATen's CUDA kernel faults on rows of no width
+    # ATen's CUDA kernel faults on rows of no width.
+    if grad.numel() == 0:
         return grad.new_zeros((count, grad.shape[-1]))
     wide, skipped = grad.to(compute_dtype(grad)), padding_row(padding_idx, count)
     summed = torch.ops.aten.embedding_dense_backward(wide, indices, count, skipped, False)
@@ -85,7 +91,9 @@ embedding_backward = Op(
     check_values=check_values_backward,
     allocate=allocate_backward,
     reference=reference_backward,
+    axes=Axes({"grad": _LOOKED_UP, "indices": ELEMENTS}, (_TABLE,), may_be_plain=("indices",)),
 )
+_WRT = embedding.positions(("weight",))
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -95,7 +103,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _formula(ctx: Any, grad: Tensor) -> gradients.Gradients:
     summed = gradients.call_backward(embedding_backward, grad, *gradients.saved_arguments(ctx))
-    return gradients.in_positions(ctx, (0,), (summed,))
+    return gradients.in_positions(ctx, _WRT, (summed,))
 
 
 embedding.register_autograd(_formula, setup_context=_setup_context)

@@ -6,15 +6,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .core import checks
+from .core.axes import ELEMENTS, Axes
 from .core.gradients import define_backward
 from .core.layout import empty_like
 from .core.op import Op
 from .core.precision import compute_dtype, promoted
 
+AXES = Axes({"gate": ELEMENTS, "up": ELEMENTS}, results=("gate",))
+
 
 def check(gate: Tensor, up: Tensor) -> None:
     checks.floating("gate", gate)
-    checks.twin("up", up, "gate", gate)
+    checks.floating_like("up", up, "gate", gate)
 
 
 def check_geglu(gate: Tensor, up: Tensor, approximate: str) -> None:
@@ -41,6 +44,7 @@ swiglu = Op(
     check=check,
     allocate=allocate,
     reference=swiglu_reference,
+    axes=AXES,
 )
 swiglu_backward = define_backward(swiglu, wrt=("gate", "up"))
 
@@ -49,5 +53,6 @@ geglu = Op(
     check=check_geglu,
     allocate=allocate,
     reference=geglu_reference,
+    axes=AXES,
 )
 geglu_backward = define_backward(geglu, wrt=("gate", "up"))

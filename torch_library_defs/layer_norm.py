@@ -9,7 +9,7 @@ from .core.gradients import define_backward
 from .core.layout import empty_like
 from .core.op import Op
 from .core.precision import compute_dtype
-from .rms_norm import normalized
+from .rms_norm import AXES, normalized
 
 
 def check(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> None:
@@ -38,5 +38,6 @@ layer_norm = Op(
     check=check,
     allocate=allocate,
     reference=reference,
+    axes=AXES,
 )
 layer_norm_backward = define_backward(layer_norm, wrt=("x", "weight", "bias"))

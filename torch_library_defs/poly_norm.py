@@ -7,14 +7,14 @@ from .core.gradients import define_backward
 from .core.op import Op
 from .core.precision import compute_dtype
 from .layer_norm import allocate
-from .rms_norm import normalized
+from .rms_norm import AXES, normalized
 
 
 def check(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> None:
     checks.rows("x", x)
-    checks.companion("weight", weight, x)
+    checks.floating_on_device("weight", weight, x)
     checks.shape("weight", weight, (3,), "the powers 3, 2 and 1")
-    checks.companion("bias", bias, x)
+    checks.floating_on_device("bias", bias, x)
     if bias.dim() > 1 or bias.numel() != 1:
         checks.reject("bias", "have shape () or (1,)", bias.shape)
     checks.not_negative("eps", eps)
@@ -33,5 +33,6 @@ poly_norm = Op(
     check=check,
     allocate=allocate,
     reference=reference,
+    axes=AXES,
 )
 poly_norm_backward = define_backward(poly_norm, wrt=("x", "weight", "bias"))

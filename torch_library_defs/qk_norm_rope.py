@@ -68,6 +68,7 @@ qk_norm_rope = Op(
     check=check,
     allocate=allocate,
     reference=reference,
+    axes=rotary.axes,
 )
 qk_norm_rope_backward = define_backward(
     qk_norm_rope,

@@ -6,12 +6,15 @@ import torch
 from torch import Tensor
 
 from .core import checks, gradients
+from .core.axes import ROWS, Axes
 from .core.layout import empty_like
 from .core.op import Op
 from .core.precision import compute_dtype, promoted, rounded
 
 CASTING_MODES = ("llama", "gemma", "none")
 OPTIONS = 'float eps=1e-06, float offset=0.0, str casting_mode="llama"'
+# Those of every norm over the last dimension.
+AXES = Axes({"x": ROWS}, results=("x",))
 
 
 def normalized(x: Tensor, eps: float) -> Tensor:
@@ -58,13 +61,14 @@ rms_norm = Op(
     check=check,
     allocate=allocate,
     reference=reference,
+    axes=AXES,
 )
 rms_norm_backward = gradients.define_backward(rms_norm, wrt=("x", "weight"))
 
 
 def check_fused(x: Tensor, residual: Tensor, *norm_args: Any) -> None:
     check(x, *norm_args)
-    checks.twin("residual", residual, "x", x)
+    checks.floating_like("residual", residual, "x", x)
 
 
 def allocate_fused(x: Tensor, residual: Tensor, *norm_args: Any) -> tuple[Tensor, Tensor]:
@@ -83,6 +87,7 @@ fused_add_rms_norm = Op(
     check=check_fused,
     allocate=allocate_fused,
     reference=reference_fused,
+    axes=Axes({"residual": ROWS, "x": ROWS}, results=("x", "x")),
 )
 
 
@@ -116,23 +121,27 @@ fused_add_rms_norm_backward = Op(
     check=check_fused_backward,
     allocate=allocate_fused_backward,
     reference=reference_fused_backward,
+    axes=Axes({"h": ROWS, "grad_y": ROWS, "grad_h": ROWS}, gradients=("h", "weight")),
 )
+_WRT = fused_add_rms_norm.positions(("x", "residual", "weight"))
 
 
 def _setup_fused(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    (_y, h), (_x, _residual, *norm_args) = output, inputs
     ctx.set_materialize_grads(False)
-    gradients.save_arguments(ctx, (output[1], *inputs[2:]))
+    gradients.save_arguments(ctx, (h, *norm_args))
 
 
 def _formula_fused(ctx: Any, grad_y: Tensor | None, grad_h: Tensor | None) -> gradients.Gradients:
+    wants_x, wants_residual, wants_weight = gradients.as_flags(gradients.needs_of(ctx, _WRT), 3)
     grad_sum, grad_weight = grad_h, None
     if grad_y is not None:
-        needs = bool(gradients.needs_of(ctx, (0, 1))) | gradients.needs_of(ctx, (2,)) << 1
+        needs = gradients.as_needs((wants_x or wants_residual, wants_weight))
         grad_sum, grad_weight = gradients.call_backward(
             fused_add_rms_norm_backward, grad_y, grad_h, needs, *gradients.saved_arguments(ctx)
         )
-    grad_x, grad_residual = (grad_sum if asked else None for asked in ctx.needs_input_grad[:2])
-    return gradients.in_positions(ctx, (0, 1, 2), (grad_x, grad_residual, grad_weight))
+    found = (grad_sum if wants_x else None, grad_sum if wants_residual else None, grad_weight)
+    return gradients.in_positions(ctx, _WRT, found)
 
 
 fused_add_rms_norm.register_autograd(_formula_fused, setup_context=_setup_fused)

@@ -7,13 +7,16 @@ import torch
 from torch import Tensor
 
 from .core import checks
+from .core.axes import BATCH, Axes, Pattern
 from .core.gradients import Gradients, allocate_needed, define_backward
 from .core.layout import empty_in_order_of
 from .core.op import Op
 from .core.precision import compute_dtype
+from .core.signature import Arguments
 
 Pair = tuple[Tensor, Tensor]
 GRADS = ("grad_q", "grad_k")
+SEQUENCE = "sequence"
 
 
 def allocate(q: Tensor, k: Tensor, *_: Any) -> Pair:
@@ -21,11 +24,34 @@ def allocate(q: Tensor, k: Tensor, *_: Any) -> Pair:
 
 
 def allocate_gradients(needs: int, q: Tensor, k: Tensor, *others: Tensor | None) -> Gradients:
+    """Those of q and k keep their inputs' order in memory, as the results do."""
     return (
         empty_in_order_of(q, q.dtype) if needs & 1 else None,
         empty_in_order_of(k, k.dtype) if needs & 2 else None,
         *allocate_needed(needs >> 2, *others),
     )
+
+
+def _table_pattern(table: Tensor, batch: int, seq: int) -> Pattern:
+    """A dimension that is broadcast, or is longer than the sequence, stays whole."""
+    along_seq = SEQUENCE if table.shape[-2] == seq else None
+    if table.dim() == 2:
+        return along_seq, None
+    along_batch = BATCH if table.shape[-3] == batch else None
+    return *(None,) * (table.dim() - 3), along_batch, along_seq, None
+
+
+def axes(arguments: Arguments) -> Axes:
+    # llama4_rope has no such option: its heads follow the sequence.
+    heads_first = arguments.get("unsqueeze_dim", 2) == 1
+    heads = (BATCH, "heads", SEQUENCE, None) if heads_first else (BATCH, SEQUENCE, "heads", None)
+    batch, seq = (arguments["q"].shape[heads.index(axis)] for axis in (BATCH, SEQUENCE))
+    tables: dict[str, Pattern] = {
+        name: _table_pattern(arguments[name], batch, seq)
+        for name in ("cos", "sin", "freqs_cis")
+        if name in arguments
+    }
+    return Axes({"q": heads, "k": heads, **tables}, ("q", "k"), may_be_plain=tuple(tables))
 
 
 def check_heads(q: Tensor, k: Tensor, heads_dim: int) -> tuple[int, int, int]:
@@ -34,7 +60,7 @@ def check_heads(q: Tensor, k: Tensor, heads_dim: int) -> tuple[int, int, int]:
     layout = "[B, H, S, D]" if heads_dim == 1 else "[B, S, H, D]"
     checks.floating("q", q)
     checks.rank("q", q, 4, layout)
-    checks.companion("k", k, q)
+    checks.floating_on_device("k", k, q)
     checks.rank("k", k, 4, layout)
     q_shape, k_shape, seq_dim = q.shape, k.shape, 3 - heads_dim
     if k_shape[0] != q_shape[0] or k_shape[seq_dim] != q_shape[seq_dim] or k_shape[3] != q_shape[3]:
@@ -43,18 +69,19 @@ def check_heads(q: Tensor, k: Tensor, heads_dim: int) -> tuple[int, int, int]:
 
 
 def _covers_tokens(leading: Sequence[int], batch: int, seq: int) -> bool:
+    """Whether a table's leading sizes are `[1 or B, S]`."""
     return len(leading) == 2 and (leading[0] == batch or leading[0] == 1) and leading[1] == seq
 
 
 def check_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_dim: int, *_: Any) -> None:
     batch, seq, head_size = check_heads(q, k, heads_dim)
-    checks.companion("cos", cos, q)
+    checks.floating_on_device("cos", cos, q)
     shape = cos.shape
     if not (shape[0] == seq if len(shape) == 2 else _covers_tokens(shape[:-1], batch, seq)):
         checks.reject("cos", f"have shape [S, R] or [1 or B, S, R] with B={batch}, S={seq}", shape)
     if shape[-1] % 2 != 0 or shape[-1] > head_size:
         checks.reject("cos", f"have an even last dimension of at most D={head_size}", shape)
-    checks.twin("sin", sin, "cos", cos)
+    checks.floating_like("sin", sin, "cos", cos)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, heads_dim: int, interleaved: bool) -> Tensor:
@@ -64,19 +91,23 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, heads_dim: int, interleaved: boo
         for table in (cos, sin)
     )
     width = cos.shape[-1]
-    turning = x[..., :width].to(dtype)
+    rotary_part = x[..., :width].to(dtype)
     if interleaved:
-        turned = torch.stack((-turning[..., 1::2], turning[..., 0::2]), dim=-1).flatten(-2)
+        swapped = torch.stack((-rotary_part[..., 1::2], rotary_part[..., 0::2]), dim=-1).flatten(-2)
     else:
-        turned = torch.cat((-turning[..., width // 2 :], turning[..., : width // 2]), dim=-1)
-    # Joined before narrowing: under bf16 autocast on CPU, torch.cat refuses fp16, and the reverse.
-    return torch.cat((turning * cos + turned * sin, x[..., width:].to(dtype)), dim=-1).to(x.dtype)
+        swapped = torch.cat(
+            (-rotary_part[..., width // 2 :], rotary_part[..., : width // 2]), dim=-1
+        )
+    # The parts are joined while wide: under CPU autocast, torch.cat refuses the other 16-bit dtype.
+    return torch.cat((rotary_part * cos + swapped * sin, x[..., width:].to(dtype)), dim=-1).to(
+        x.dtype
+    )
 
 
 def rope_reference(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_dim: int, interleaved: bool
 ) -> Pair:
-    # Widened once, so that the tables' gradients from q and from k are added before rounding.
+    # The tables are widened once, so that their gradients from q and k are added before rounding.
     dtype = compute_dtype(q, k, cos, sin)
     cos, sin = cos.to(dtype), sin.to(dtype)
     return rotate(q, cos, sin, heads_dim, interleaved), rotate(k, cos, sin, heads_dim, interleaved)
@@ -88,6 +119,7 @@ rope = Op(
     check=check_rope,
     allocate=allocate,
     reference=rope_reference,
+    axes=axes,
 )
 rope_backward = define_backward(
     rope, grads=GRADS, wrt=("q", "k", "cos", "sin"), allocate=allocate_gradients, linear=True
@@ -132,6 +164,7 @@ llama4_rope = Op(
     check=check_llama4,
     allocate=allocate,
     reference=llama4_reference,
+    axes=axes,
 )
 llama4_rope_backward = define_backward(
     llama4_rope, grads=GRADS, wrt=("q", "k", "freqs_cis"), allocate=allocate_gradients, linear=True
@@ -142,12 +175,12 @@ def check_mrope(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, sections: Sequence[int], heads_dim: int
 ) -> None:
     batch, seq, head_size = check_heads(q, k, heads_dim)
-    checks.companion("cos", cos, q)
+    checks.floating_on_device("cos", cos, q)
     shape = cos.shape
     if not (_covers_tokens(shape[1:-1], batch, seq) and shape[0] == 3 and shape[3] == head_size):
         sizes = f"B={batch}, S={seq}, D={head_size}"
         checks.reject("cos", f"have shape [3, 1 or B, S, D] with {sizes}", shape)
-    checks.twin("sin", sin, "cos", cos)
+    checks.floating_like("sin", sin, "cos", cos)
     if len(sections) != 3 or any(size < 0 for size in sections) or 2 * sum(sections) != head_size:
         expected = f"be three sizes that sum to half of the head size {head_size}"
         checks.reject("mrope_section", expected, list(sections))
@@ -169,6 +202,7 @@ qwen2vl_mrope = Op(
     check=check_mrope,
     allocate=allocate,
     reference=mrope_reference,
+    axes=axes,
 )
 qwen2vl_mrope_backward = define_backward(
     qwen2vl_mrope,

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from torch_library_defs.losses.cross_entropy import cross_entropy, loss_and_lse
+from torch_library_defs.losses.cross_entropy import loss_and_lse
 
 from .. import functional as ops
 from .options import unsupported
@@ -34,7 +34,7 @@ class LigerCrossEntropyFunction:
         options = (ignore_index, reduction, label_smoothing, softcap, lse_square_scale)
         if not any(request):
             return ops.cross_entropy(_input, target, weight, *options), None, None, None
-        loss, lse = loss_and_lse(*cross_entropy.checked((_input, target, weight, *options)))
+        loss, lse = loss_and_lse(_input, target, weight, *options)
         predicted = _input.argmax(-1) if request.predictions else None
         return loss, *reports(
             request, lse, predicted, target, ignore_index, reduction, lse_square_scale

@@ -1,15 +1,16 @@
 """liger-kernel's fused linear cross entropy."""
 
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from torch_library_defs.losses.cross_entropy import reduce_rows
 from torch_library_defs.losses.linear_cross_entropy import (
+    LMHeadResults,
     fused_linear_cross_entropy,
     loss_lse_and_predictions,
 )
+from torch_library_defs.losses.reduction import reduce_rows
 
 from .. import functional as ops
 from .cross_entropy import LossModule, flat_target
@@ -18,24 +19,35 @@ from .reports import CrossEntropyOutput, Request, Results, loss_or_output, repor
 
 
 def _scaled_by_probability(
-    x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, *options: Any, predict: bool
-) -> tuple[Tensor, Tensor, Tensor | None]:
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None,
+    ce_weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    label_smoothing: float,
+    softcap: float | None,
+    lse_square_scale: float,
+    predict: bool,
+) -> LMHeadResults:
     """`loss_lse_and_predictions`, with each token weighted by its target's detached probability."""
-    head = (x, weight, target, bias)
-    ce_weight, ignore_index, reduction, smoothing, softcap, z_scale, scale, budget = options
-    losses, lse, predicted = loss_lse_and_predictions(
-        *head, ce_weight, ignore_index, "none", smoothing, softcap, 0.0, scale, budget, predict
+    per_token = partial(
+        loss_lse_and_predictions,
+        *(x, weight, target, bias),
+        ignore_index=ignore_index,
+        reduction="none",
+        softcap=softcap,
     )
-    surprise = losses.detach()
-    if ce_weight is not None or smoothing:
+    losses, lse, predicted = per_token(ce_weight, label_smoothing=label_smoothing, predict=predict)
+    nll = losses.detach()
+    if ce_weight is not None or label_smoothing:
         with torch.no_grad():
-            surprise = ops.fused_linear_cross_entropy(
-                *head, None, ignore_index, "none", 0.0, softcap
-            )
-    # The z-loss is the square of lse.
-    losses, lse = losses * (-surprise).exp(), lse * (-0.5 * surprise).exp()
-    loss = reduce_rows(losses, lse, target, ce_weight, ignore_index, reduction, z_scale)
-    return loss, lse, predicted
+            nll = per_token().loss
+    # The z-loss squares lse, so lse takes the root of the probability.
+    losses, lse = losses * (-nll).exp(), lse * (-0.5 * nll).exp()
+    loss = reduce_rows(losses, lse, target, ce_weight, ignore_index, reduction, lse_square_scale)
+    return LMHeadResults(loss, lse, predicted)
 
 
 class LigerFusedLinearCrossEntropyFunction:
@@ -70,9 +82,12 @@ class LigerFusedLinearCrossEntropyFunction:
         given = (_input, weight, target, bias, ce_weight, *options)
         if not any(request) and not use_token_scaling:
             return ops.fused_linear_cross_entropy(*given), None, None, None
-        compute: Any = _scaled_by_probability if use_token_scaling else loss_lse_and_predictions
-        *arguments, _skip_ignored = fused_linear_cross_entropy.checked(given)
-        loss, lse, predicted = compute(*arguments, predict=request.predictions)
+        if use_token_scaling:
+            # The reduction happens outside the op, which would otherwise not see its options.
+            fused_linear_cross_entropy.checked(given)
+            loss, lse, predicted = _scaled_by_probability(*given, request.predictions)
+        else:
+            loss, lse, predicted = loss_lse_and_predictions(*given, predict=request.predictions)
         return loss, *reports(
             request, lse, predicted, target, ignore_index, reduction, lse_square_scale
         )

@@ -4,6 +4,8 @@ The rules are dispatch handlers rather than sharding strategies. A strategy can 
 placements, and a mean over all shards, a split vocabulary or a long rotary table needs more.
 """
 
-from . import losses, rules  # noqa: F401  (they register the rules)
+from .registration import register_rules
 
 __all__: list[str] = []
+
+register_rules()

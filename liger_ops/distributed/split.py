@@ -1,72 +1,82 @@
-"""How one call of an op is split over a device mesh.
+"""How one call of an op is split over a device mesh, from the axes that the op declares.
 
-A rule names the axes along which the op's work can be split, by giving each dimension of each
-tensor an axis or None. Each dimension of the mesh then splits the axis along which it finds the
-first tensor sharded. Tensors that have that axis are sharded along it, and the rest are whole.
-A result without it is a partial sum.
+Each dimension of the mesh splits the axis along which it finds the first tensor sharded. Tensors
+that have that axis are sharded along it, and the rest are whole. A result without it is a partial
+sum.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import _functional_collectives as collectives
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from torch_library_defs.core import torch_internals
+from torch_library_defs.core.axes import Pattern
 from torch_library_defs.core.layout import dense_strides
-from torch_library_defs.core.op import Signature
+from torch_library_defs.core.op import as_tuple
 from torch_library_defs.core.sharded import replicated
+from torch_library_defs.core.signature import Arguments, Signature
 
-Axes = tuple[str | None, ...]
-Arguments = dict[str, Any]
-
-# A plain tensor counts as replicated only where it is usual to make one alike on every rank.
-_MAY_BE_PLAIN = {
-    *("cos", "sin", "freqs_cis", "indices", "target", "shift_labels", "ce_weight", "class_weight"),
-    *("loss_scale", "z_scale", "factor", "cu_seqlens", "padding"),
-    # Autograd's zeros for a result that was not used.
-    *("grad_q", "grad_k"),
-}
+# For each dimension of a tensor, its axis or None.
+DimAxes = tuple[Any, ...]
 
 
-def leading(tensor: Tensor, count: int) -> Axes:
-    """An axis for each of the first dimensions, and none for the others."""
-    return tuple(f"dim {dim}" if dim < count else None for dim in range(tensor.dim()))
+def _expanded(pattern: Pattern, tensor: Tensor) -> DimAxes:
+    """Gives each dimension that a leading `...` stands for an axis of its own."""
+    if pattern[:1] != (...,):
+        return pattern
+    rest = pattern[1:]
+    return *(f"dim {dim}" for dim in range(tensor.dim() - len(rest))), *rest
 
 
 class Split:
-    """`axes` is in order of precedence. Tensors that it leaves out cannot be split."""
+    """One call on DTensors: which axis each dimension of the mesh splits, and what follows."""
 
-    def __init__(self, name: str, arguments: Arguments, axes: dict[str, Axes]) -> None:
-        self.name, self.arguments, self.axes = name, arguments, axes
+    def __init__(self, op: Signature, arguments: Arguments) -> None:
+        declared = op.axes_of(arguments)
+        assert declared is not None
+        self.name, self.arguments, self.declared = op.public_name, arguments, declared
+        self.axes = {
+            key: _expanded(pattern, arguments[key])
+            for key, pattern in declared.arguments.items()
+            if arguments.get(key) is not None
+        }
         self.mesh = next(x.device_mesh for x in arguments.values() if isinstance(x, DTensor))
         for key, value in arguments.items():
             if isinstance(value, DTensor):
                 if value.device_mesh != self.mesh:
                     raise ValueError(
-                        f"{name}: {key} must be on {self.mesh} with the other tensors, "
+                        f"{self.name}: {key} must be on {self.mesh} with the other tensors, "
                         f"got {value.device_mesh}"
                     )
-            elif isinstance(value, Tensor) and key not in _MAY_BE_PLAIN:
-                raise TypeError(f"{name}: {key} must be a DTensor like the others, got a plain one")
+            elif isinstance(value, Tensor) and key not in self.declared.may_be_plain:
+                raise TypeError(
+                    f"{self.name}: {key} must be a DTensor like the others, got a plain one"
+                )
         coordinate = self.mesh.get_coordinate()
         if coordinate is None:
-            raise ValueError(f"{name}: this rank is not in the tensors' mesh, {self.mesh}")
+            raise ValueError(f"{self.name}: this rank is not in the tensors' mesh, {self.mesh}")
         self.coordinate = coordinate
-        self.chosen = [self._choose(mesh_dim) for mesh_dim in range(self.mesh.ndim)]
+        self.chosen: list[str | None] = [
+            self._choose(mesh_dim) for mesh_dim in range(self.mesh.ndim)
+        ]
 
     def _choose(self, mesh_dim: int) -> str | None:
+        """The axis that a dimension of the mesh splits."""
         for key, axes in self.axes.items():
             tensor = self.arguments.get(key)
             if isinstance(tensor, DTensor):
                 placement = tensor.placements[mesh_dim]
-                # Not its subclasses, whose shards hold other elements.
+                # Subclasses of Shard, such as a strided one, hold other elements.
                 if type(placement) is Shard and axes[placement.dim] is not None:
                     return axes[placement.dim]
         return None
 
-    def placements(self, axes: Axes, summed: bool = False, merged: str = "") -> list[Placement]:
+    def placements(self, axes: DimAxes, summed: bool = False, merged: str = "") -> list[Placement]:
+        """For a tensor with these axes. Along one that it lacks, a `summed` tensor is partial."""
+
         def along(axis: str | None) -> Placement:
             if axis is None or axis == merged:
                 return Replicate()
@@ -76,7 +86,12 @@ class Split:
 
         return [along(axis) for axis in self.chosen]
 
+    def gather_all(self) -> None:
+        """Splits no axis after all: every rank gets whole tensors and does all of the work."""
+        self.chosen = [None] * self.mesh.ndim
+
     def local(self, key: str) -> Any:
+        """This rank's part of an argument, resharded if need be."""
         if not isinstance(self.arguments[key], Tensor):
             return self.arguments[key]
         value = self.arguments[key]
@@ -88,7 +103,7 @@ class Split:
         if list(value.placements) != wanted:
             # torch 2.11 cannot reshard a tensor that requires grad from below autograd.
             value = value.detach().redistribute(self.mesh, wanted)  # type: ignore[attr-defined]
-        return _arrived(value.to_local())
+        return torch_internals.waited_for(value.to_local())
 
     def locals(self) -> Arguments:
         return {key: self.local(key) for key in self.arguments}
@@ -104,80 +119,68 @@ class Split:
         return start
 
     def all_reduce(self, tensor: Tensor, reduction: str, axis: str) -> Tensor:
-        """Over the ranks that split an axis."""
+        """Reduces over the ranks that split an axis."""
         for mesh_dim, chosen in enumerate(self.chosen):
             if chosen == axis:
-                tensor = _arrived(collectives.all_reduce(tensor, reduction, (self.mesh, mesh_dim)))
+                tensor = torch_internals.all_reduce(tensor, reduction, self.mesh, mesh_dim)
         return tensor
 
-    def result(
-        self,
-        local: Tensor | None,
-        axes: Axes = (),
-        shape: Sequence[int] = (),
-        order: Sequence[int] | None = None,
-        merged: str = "",
-    ) -> Tensor | None:
-        """`order` is that of the dimensions in memory. Ranks along `merged` already agree."""
-        if local is None:
-            return None
+    def results(
+        self, found: Any, merged: str = "", orders: Mapping[Any, Sequence[int]] | None = None
+    ) -> Any:
+        """The op's local results as DTensors.
+
+        Args:
+            merged: an axis whose ranks have already combined the results, but not the gradients.
+            orders: for results shaped like the named arguments, their dimensions' order in memory.
+        """
+        results, gradients = self.declared.results, self.declared.gradients
+        wrapped = []
+        for at, (like, local) in enumerate(zip(results + gradients, as_tuple(found), strict=True)):
+            is_gradient = at >= len(results)
+            if local is not None:
+                if is_gradient:
+                    self._require_dtensor(like)
+                order = (orders or {}).get(like)
+                local = self._wrap(local, like, "" if is_gradient else merged, order)
+            wrapped.append(local)
+        return tuple(wrapped) if isinstance(found, tuple) else wrapped[0]
+
+    def _require_dtensor(self, key: Any) -> None:
+        if not isinstance(self.arguments[key], DTensor):
+            raise TypeError(
+                f"{self.name}: {key} must be a DTensor to get a gradient, got a plain tensor"
+            )
+
+    def _global_shape(self, local: Tensor, axes: DimAxes) -> list[int]:
+        sizes = {
+            axis: size
+            for key, own in self.axes.items()
+            for axis, size in zip(own, self.arguments[key].shape, strict=True)
+        }
+        pairs = zip(axes, local.shape, strict=True)
+        return [size if axis is None else sizes[axis] for axis, size in pairs]
+
+    def _wrap(
+        self, local: Tensor, like: str | Pattern, merged: str, order: Sequence[int] | None
+    ) -> Tensor:
+        if isinstance(like, str):
+            axes, shape = self.axes.get(like, ()), self.arguments[like].shape
+        else:
+            axes = _expanded(like, local)
+            shape = self._global_shape(local, axes)
         if order is None:
             order = range(len(shape))
         elif not local.permute(*order).is_contiguous():
             # Resharding an input loses its order, and views of the result rely on the fake's.
             back = [list(order).index(dim) for dim in range(len(order))]
             local = local.permute(*order).contiguous().permute(back)
-        return DTensor.from_local(
+        result = DTensor.from_local(
             local,
             self.mesh,
             self.placements(axes, True, merged),
             shape=torch.Size(shape),
             stride=tuple(dense_strides(shape, order)),
         )
-
-    def scalar(self, local: Tensor, merged: str = "") -> Tensor:
-        """A loss, summed at once: `item()` of a partial sum gives one rank's term in silence."""
-        return replicated(self.result(local, merged=merged))
-
-    def like(self, key: str, local: Tensor | None, **options: Any) -> Tensor | None:
-        """A result with the shape and the axes of an argument."""
-        if local is None:
-            return None
-        return self.result(local, self.axes.get(key, ()), self.arguments[key].shape, **options)
-
-    def gradient(self, key: str, local: Tensor | None, **options: Any) -> Tensor | None:
-        if local is not None and not isinstance(self.arguments[key], DTensor):
-            raise TypeError(
-                f"{self.name}: {key} must be a DTensor to get a gradient, got a plain tensor"
-            )
-        return self.like(key, local, **options)
-
-
-def _arrived(tensor: Tensor) -> Tensor:
-    return tensor.wait() if isinstance(tensor, collectives.AsyncCollectiveTensor) else tensor
-
-
-def _tag_compile_cache() -> None:
-    """A graph holds this rank's offsets, and the caches' keys tell ranks apart only by device."""
-    tag = f"+liger-rank{torch.distributed.get_rank()}."
-    if tag not in torch.compiler.config.cache_key_tag:
-        torch.compiler.config.cache_key_tag += tag
-
-
-def decompose(op: Any, arguments: Arguments) -> Any:
-    """The rule of a composite, which in inference mode reaches DTensor whole."""
-    return op.body(*arguments.values())
-
-
-def register(op: Any, rule: Callable[[Signature, Arguments], Any]) -> None:
-    """Has `rule(op, arguments by name)` answer calls with a DTensor, below autograd."""
-
-    def handler(cls: type, func: Any, types: Any, args: tuple[Any, ...], kwargs: Any) -> Any:
-        # Dynamo calls this on fake tensors before it looks in any cache.
-        if torch._guards.active_fake_mode() is not None:
-            _tag_compile_cache()
-        arguments = dict(zip(op.argument_names, op.checked(tuple(args)), strict=True))
-        with torch.no_grad():
-            return rule(op, arguments)
-
-    torch.library.register_torch_dispatch(op.overload, DTensor, handler)
+        # A loss is summed at once: `item()` of a partial sum silently gives one rank's term.
+        return replicated(result) if like == () else result

@@ -1,6 +1,7 @@
-"""The loss head's inner ops, on local tensors, when each rank holds a slab of the classes.
+"""The fused cross entropy's inner ops, when each rank holds a slab of the classes.
 
-Ranks exchange four numbers for each token, and neither logits nor weights.
+They take and return local tensors. Ranks exchange four numbers for each token, and neither logits
+nor weights.
 """
 
 from typing import Any
@@ -8,27 +9,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_library_defs.core.gradients import Gradients, allocate_needed
+from torch_library_defs.core.op import Op
 from torch_library_defs.core.precision import compute_dtype
-from torch_library_defs.losses import head_slab
-from torch_library_defs.losses.cross_entropy import scaled_total
-from torch_library_defs.losses.head_slab import SlabStats
+from torch_library_defs.core.signature import Arguments
+from torch_library_defs.losses.cross_entropy_math import RowStats, TotalScales
 from torch_library_defs.losses.labels import kept_rows
-from torch_library_defs.losses.softmax_rows import RowGrads, RowStats
+from torch_library_defs.losses.linear_cross_entropy import CLASSES
+from torch_library_defs.losses.vocabulary_shard import (
+    SlabStats,
+    linear_cross_entropy_slab,
+    linear_cross_entropy_slab_backward,
+)
 
-from .split import Arguments, Split
-
-CLASSES = "classes"
+from .split import Split
 
 
-def _call(op: Any, split: Split, local: Arguments) -> Any:
+def _on_own_slab(op: Op, split: Split, local: Arguments) -> Any:
     classes = split.arguments["weight"].shape[0]
     named = {**local, "first_class": split.start(CLASSES, classes), "classes": classes}
-    return op.overload(*(named[key] for key in op.argument_names))
+    return op.overload(*op.in_order(named))
 
 
 def _slab_statistics(split: Split, local: Arguments) -> SlabStats:
     if local["weight"].shape[0] > 0:
-        return SlabStats(*_call(head_slab.linear_cross_entropy_slab, split, local))
+        return SlabStats(*_on_own_slab(linear_cross_entropy_slab, split, local))
+    # A rank with no class must change neither the sums nor the predictions.
     target = local["target"]
     zeros = torch.zeros_like(target, dtype=compute_dtype(local["x"]))
     worst = zeros - torch.inf if local["logit_scale"] >= 0 else zeros + torch.inf
@@ -45,6 +51,7 @@ def _predictions(split: Split, local: Arguments, slab: SlabStats) -> Tensor:
 
 
 def rows(split: Split, local: Arguments) -> tuple[Any, ...]:
+    """Merges the slabs' statistics into those of the whole vocabulary."""
     slab = _slab_statistics(split, local)
     top = split.all_reduce(slab.lse, "max", CLASSES)
     # Distances from the greatest lse keep their digits. A slab may be empty, or masked with -inf.
@@ -52,28 +59,25 @@ def rows(split: Split, local: Arguments) -> tuple[Any, ...]:
     losses = slab.losses + torch.where(slab.mass == 0, 0, slab.mass * gap)
     terms = torch.stack(((-gap).exp(), losses, slab.mass))
     exponentials, losses, mass = split.all_reduce(terms, "sum", CLASSES).unbind()
-    rest = exponentials.log()
-    lse, kept = top + rest, kept_rows(local["target"], local["ignore_index"])
-    stats = (losses + mass * rest, lse, top - lse + rest)
+    log_sum = exponentials.log()
+    lse, kept = top + log_sum, kept_rows(local["target"], local["ignore_index"])
+    stats = (losses + mass * log_sum, lse, top - lse + log_sum)
     predicted = _predictions(split, local, slab) if local["predict"] else None
     return *(torch.where(kept, part, 0).contiguous() for part in stats), predicted
 
 
-def rows_backward(split: Split, local: Arguments) -> tuple[Any, ...]:
+def gradients(split: Split, local: Arguments) -> Gradients:
     if local["weight"].shape[0] > 0:
-        return _call(head_slab.linear_cross_entropy_slab_backward, split, local)
+        return _on_own_slab(linear_cross_entropy_slab_backward, split, local)
     inputs = (local[key] for key in ("x", "weight", "bias", "ce_weight"))
-    return tuple(
-        like.new_zeros(like.shape) if local["needs"] >> bit & 1 and like is not None else None
-        for bit, like in enumerate(inputs)
-    )
+    grads = allocate_needed(local["needs"], *inputs)
+    return tuple(None if grad is None else grad.zero_() for grad in grads)
 
 
 def total(split: Split, local: Arguments) -> tuple[Any, ...]:
     """The gradient needs every slab's statistics, so the logits are built twice."""
     *parts, predicted = rows(split, local)
-    stats, scales = RowStats(*parts), (local["loss_scale"], local["z_scale"])
-    upstream = RowGrads.of_total(stats, scales, local["lse_square_scale"])
-    grads = rows_backward(split, {**local, **upstream._asdict()})
-    summed = scaled_total(stats.losses, stats.lse, scales, local["lse_square_scale"])
-    return summed, stats.lse, predicted, *grads[:3]
+    stats, scales = RowStats(*parts), TotalScales(*(local[key] for key in TotalScales._fields))
+    grad_x, grad_weight, grad_bias, _ = gradients(split, local | scales.row_grads(stats)._asdict())
+    summed = scales.total(stats.losses, stats.lse)
+    return summed, stats.lse, predicted, grad_x, grad_weight, grad_bias

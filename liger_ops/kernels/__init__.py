@@ -1,5 +1,31 @@
 """Triton kernels. Importing this package attaches them to the ops."""
 
+from torch_library_defs.core.moved import keep_old_paths
+
 from . import attention, embedding, gated, losses, norms, rotary
 
 __all__ = ["attention", "embedding", "gated", "losses", "norms", "rotary"]
+
+keep_old_paths(
+    __name__,
+    {
+        "buffered": "runtime.buffered",
+        "cross_entropy": "losses.cross_entropy",
+        "elementwise": "runtime.elementwise",
+        "functions": "runtime.math_functions",
+        "head_parts": "rotary.whole_head",
+        "launch": "runtime.launch",
+        "norm_backward": "norms.backward",
+        "norm_forward": "norms.forward",
+        "norm_math": "norms.norm_math",
+        "partial_sums": "runtime.partial_sums",
+        "planning": "runtime.tiling",
+        "qk_norm_rope": "rotary.qk_norm_rope",
+        "rotary_math": "rotary.rotary_math",
+        "rows": "runtime.rows",
+        "softmax_rows": "losses.cross_entropy",
+        "tiling": "runtime.tiling",
+        "tvd": "losses.tvd",
+        "unnormalized_rows": "losses.one_pass",
+    },
+)

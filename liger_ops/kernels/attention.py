@@ -13,7 +13,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from torch_library_defs import attention, blockwise_attention
+from torch_library_defs.attention import Upstream
 from torch_library_defs.blockwise_attention import Attention
+from torch_library_defs.core import torch_internals
 from torch_library_defs.core.gradients import Gradients
 
 from ..backend import kernel_for
@@ -21,15 +23,13 @@ from ..devices import DeviceProfile, has_flash_attention, profile_of
 from .runtime.launch import asserting_kernel
 from .runtime.tiling import VECTOR_BYTES, Tiling, ceil_div
 
-aten = torch.ops.aten
-
-# FlashAttention lays the documents along a dimension of the grid that ends here.
+# FlashAttention lays the documents along a dimension of the grid that has this limit.
 _MOST_DOCUMENTS = 65535
-# cuDNN takes longer to launch, which only this many pairs of a query and a key repay.
+# cuDNN takes longer to launch, which pays off only from this many pairs of a query and a key.
 _FEWEST_PAIRS_FOR_CUDNN = 2**24
 # It plans each new shape for over 0.1 s, so lengths are rounded up to so many binary digits.
 _LENGTH_DIGITS = 6
-# Its backward pass takes no wider heads in every release.
+# Not every release of it has a backward pass for wider heads.
 _WIDEST_FOR_CUDNN = 128
 
 
@@ -53,9 +53,8 @@ def _offset_tiles(profile: DeviceProfile) -> Tiling:
     return Tiling(profile, piece, piece, rows=1, warps=1, live_bytes=16 * 8 * piece)
 
 
-def _asserted(args: tuple[Any, ...]) -> Attention:
-    """The call, once the device has been told to stop if its indices are unsound."""
-    call = Attention(*args)
+def _asserted(call: Attention) -> Attention:
+    """Asserts on the device that the call's indices are sound. Returns it with dense offsets."""
     if not call.cu_seqlens.is_contiguous():
         call = call._replace(cu_seqlens=call.cu_seqlens.contiguous())
     device, count, tokens = call.q.device, call.cu_seqlens.shape[0], call.q.shape[0]
@@ -67,7 +66,7 @@ def _asserted(args: tuple[Any, ...]) -> Attention:
 
 
 def _aligned(rows: Tensor) -> Tensor:
-    """The kernels read heads as 16-byte vectors."""
+    """Copies heads that the kernels could not read as 16-byte vectors."""
     token, head, channel = rows.stride()
     if channel == 1 and (rows.data_ptr() | (token | head) * rows.itemsize) % VECTOR_BYTES == 0:
         return rows
@@ -94,8 +93,8 @@ class _Flash:
     """FlashAttention's kernel for documents of any lengths."""
 
     def __init__(self, call: Attention, window: int | None) -> None:
-        # Told that the longest is one token, it would take every document to hold one.
-        longest = max(min(call.max_seqlen, call.q.shape[0]), 2)
+        # If told that the longest has one token, it assumes that no document is empty.
+        self.longest = longest = max(min(call.max_seqlen, call.q.shape[0]), 2)
         self.layout = (call.cu_seqlens, call.cu_seqlens, longest, longest, 0.0, call.causal)
         self.options: dict[str, Any] = {"scale": call.softmax_scale}
         if window is not None:
@@ -103,13 +102,13 @@ class _Flash:
             self.options.update(window_size_left=window - 1, window_size_right=ahead)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        flash = aten._flash_attention_forward.default
-        return flash(q, k, v, *self.layout, False, **self.options)[:2]
+        out, lse, *_ = torch_internals.flash_attention(q, k, v, *self.layout, False, **self.options)
+        return out, lse
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
     ) -> tuple[Tensor, ...]:
-        flash, state = aten._flash_attention_backward.default, _no_random_state(q.device)
+        flash, state = torch_internals.flash_attention_backward, _no_random_state(q.device)
         return flash(grad, q, k, v, out, lse, *self.layout, state, state, **self.options)
 
 
@@ -122,7 +121,7 @@ class _FlashBeforePadding(_Flash):
 
     def __init__(self, call: Attention, window: int | None, keys: Tensor, cu_keys: Tensor) -> None:
         super().__init__(call, None)
-        self.keys, longest = keys.flip(0), self.layout[2]
+        self.keys, longest = keys.flip(0), self.longest
         offsets = (call.q.shape[0] - call.cu_seqlens.flip(0), keys.shape[0] - cu_keys.flip(0))
         self.layout = (*offsets, longest, longest, 0.0, False)
         self.options.update(window_size_left=0, window_size_right=(window or longest) - 1)
@@ -166,11 +165,11 @@ class _Cudnn:
     def is_preferred(self, call: Attention) -> bool:
         """Whether SDPA would take it, which follows the card and the user's settings."""
         heads = (part[None].transpose(1, 2) for part in (call.q, call.k, call.v))
-        choice = aten._fused_sdp_choice.default(*heads, is_causal=self.causal, enable_gqa=True)
+        choice = torch_internals.sdpa_backend(*heads, is_causal=self.causal, enable_gqa=True)
         return choice == SDPBackend.CUDNN_ATTENTION.value
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        out, lse, *_ = aten._scaled_dot_product_cudnn_attention.default(
+        out, lse, *_ = torch_internals.cudnn_attention(
             *map(self._batched, (q, k, v)), None, True, 0.0, self.causal, scale=self.scale
         )
         return self._flat(out), self._flat(lse).reshape(q.shape[:2]).t()
@@ -181,7 +180,7 @@ class _Cudnn:
         heads = map(self._batched, (grad.contiguous(), q, k, v, out))
         state, length = _no_random_state(q.device)[0], self.length + self.added
         options = (state, state, None, None, None, length, length, 0.0, self.causal)
-        grads = aten._scaled_dot_product_cudnn_attention_backward.default(
+        grads = torch_internals.cudnn_attention_backward(
             *heads, self._batched(lse.t()[..., None]).contiguous(), *options, scale=self.scale
         )
         return tuple(map(self._flat, grads))
@@ -242,8 +241,8 @@ def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor
 
 
 @kernel_for(attention.varlen_attention_forward)
-def forward(results: tuple[Tensor, Tensor], *args: Any) -> None:
-    call = _asserted(args)
+def forward(results: tuple[Tensor, Tensor], call: Attention) -> None:
+    call = _asserted(call)
     route = _route(call)
     if route is None:
         out, lse = blockwise_attention.forward(call)
@@ -251,15 +250,13 @@ def forward(results: tuple[Tensor, Tensor], *args: Any) -> None:
         out, lse = route.forward(_aligned(call.q), _aligned(call.k), _aligned(call.v))
         if call.sinks is not None:
             out, lse = _with_sinks(out, lse, call.sinks)
-    _hand_over(results[0], out)
-    _hand_over(results[1], lse)
+    for result, value in zip(results, (out, lse), strict=True):
+        _hand_over(result, value)
 
 
 @kernel_for(attention.varlen_attention_backward)
-def backward(
-    results: Gradients, grad: Tensor, needs: int, out: Tensor, lse: Tensor, *args: Any
-) -> None:
-    call = _asserted(args)
+def backward(results: Gradients, upstream: Upstream, call: Attention) -> None:
+    grad, out, lse, call = upstream.grad, upstream.out, upstream.lse, _asserted(call)
     route = _route(call)
     if route is None:
         blockwise_attention.backward(results, grad, call)

@@ -5,6 +5,8 @@ and rounds once. A frequent index would keep its program busy long after the res
 every aligned span of sorted positions that holds a single index is summed beforehand, in parallel.
 """
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
@@ -14,8 +16,9 @@ import torch_library_defs as defs
 from torch_library_defs.core.precision import compute_dtype
 
 from ..backend import kernel_for
-from ..devices import profile_of
-from .runtime import planning
+from ..devices import DeviceProfile, profile_of
+from .runtime import buffered
+from .runtime.elementwise import plan_blocks
 from .runtime.launch import TRITON_DTYPES, asserting_kernel, kernel
 from .runtime.rows import (
     as_rows,
@@ -26,9 +29,21 @@ from .runtime.rows import (
     row_pointers,
     store_block,
 )
-from .runtime.tiling import ceil_div
+from .runtime.tiling import VECTOR_BYTES, Tiling, ceil_div, next_power_of_2, warps_for
 
 SPAN = tl.constexpr(16)
+LIVE_VALUES = 7
+
+
+@cache
+def plan_row_sums(profile: DeviceProfile, width: int, itemsize: int) -> Tiling:
+    """For adding up a list of rows, `rows` of them in flight and a vector for each thread."""
+    if profile.buffer_bytes:
+        piece = min(next_power_of_2(width), buffered.widest_piece(profile, LIVE_VALUES))
+        return buffered.tile(profile, LIVE_VALUES, width, piece, piece, most_rows=1)
+    vector = VECTOR_BYTES // itemsize
+    piece = min(next_power_of_2(width), 256 * vector)
+    return Tiling(profile, width, piece, 4, warps_for(piece // vector, profile))
 
 
 @asserting_kernel
@@ -78,7 +93,7 @@ def _sum_spans(
     ORDER: tl.tensor,
     SORTED: tl.tensor,
     count: tl.tensor,
-    skipped: tl.tensor,
+    padding_row: tl.tensor,
     tiles: tl.tensor,
     T: tl.constexpr,
     ACC: tl.constexpr,
@@ -87,7 +102,11 @@ def _sum_spans(
         span, columns = tl.cast(tile // T.pieces, tl.int64), tile % T.pieces * T.piece
         columns += tl.arange(0, T.piece)
         index, last = tl.load(SORTED + span * SPAN), span * SPAN + SPAN - 1
-        if (last < count) & (index == tl.load(SORTED + last, last < count)) & (index != skipped):
+        if (
+            (last < count)
+            & (index == tl.load(SORTED + last, last < count))
+            & (index != padding_row)
+        ):
             total = tl.zeros((T.piece,), ACC)
             total = _sum_rows(total, GRAD, ORDER, span * SPAN, span * SPAN + SPAN, columns, T)
             tl.store(row_pointers(SPANS, span, T.width) + columns, total, columns < T.width)
@@ -100,7 +119,7 @@ def _sum_runs(
     GRAD: tl.tuple,
     ORDER: tl.tensor,
     RUN_STARTS: tl.tensor,
-    skipped: tl.tensor,
+    padding_row: tl.tensor,
     tiles: tl.tensor,
     T: tl.constexpr,
     ACC: tl.constexpr,
@@ -111,13 +130,14 @@ def _sum_runs(
         columns += tl.arange(0, T.piece)
         first, end = tl.load(RUN_STARTS + index), tl.load(RUN_STARTS + index + 1)
         total = tl.zeros((T.piece,), ACC)
-        if (first < end) & (index != skipped):
+        if (first < end) & (index != padding_row):
+            # A run is some single rows, then whole spans that are already summed, then more rows.
             first_span, end_span = tl.cdiv(first, SPAN), end // SPAN
-            head_end = tl.minimum(first_span * SPAN, end)
-            tail = tl.maximum(end_span * SPAN, head_end)
-            total = _sum_rows(total, GRAD, ORDER, first, head_end, columns, T)
+            spans_start = tl.minimum(first_span * SPAN, end)
+            spans_end = tl.maximum(end_span * SPAN, spans_start)
+            total = _sum_rows(total, GRAD, ORDER, first, spans_start, columns, T)
             total = _sum_rows(total, SPANS, None, first_span, end_span, columns, T)
-            total = _sum_rows(total, GRAD, ORDER, tail, end, columns, T)
+            total = _sum_rows(total, GRAD, ORDER, spans_end, end, columns, T)
         tl.store(row_pointers(OUT, index, T.width) + columns, total, columns < T.width)
 
 
@@ -126,7 +146,7 @@ def forward(result: Tensor, weight: Tensor, indices: Tensor, padding_idx: int | 
     if result.numel() == 0:
         return
     (table_rows, width), rows = weight.shape, indices.numel()
-    T = planning.blocks(profile_of(weight.device), width, weight.itemsize, vectors=4)
+    T = plan_blocks(profile_of(weight.device), width, weight.itemsize, vectors=4)
     args = ((result,), as_rows(weight), indices.contiguous(), table_rows, rows)
     _gather(weight.device, block_tiles(rows, T), args, T)
 
@@ -145,13 +165,17 @@ def backward(
     every_row = torch.arange(table_rows + 1, dtype=keys.dtype, device=device)
     run_starts = torch.searchsorted(sorted_keys, every_row)
     spans = grad.new_empty((ceil_div(keys.numel(), SPAN.value), width), dtype=wide)
-    T = planning.row_sums(profile_of(device), width, grad.itemsize)
-    skipped = defs.embedding.padding_row(padding_idx, table_rows)
+    T = plan_row_sums(profile_of(device), width, grad.itemsize)
+    padding_row = defs.embedding.padding_row(padding_idx, table_rows)
     sources = ((spans,), as_rows(grad), order)
     tiles = spans.shape[0] * T.pieces
     _sum_spans(
-        device, tiles, (*sources, sorted_keys, keys.numel(), skipped, tiles), T, TRITON_DTYPES[wide]
+        device,
+        tiles,
+        (*sources, sorted_keys, keys.numel(), padding_row, tiles),
+        T,
+        TRITON_DTYPES[wide],
     )
     tiles = table_rows * T.pieces
-    args = ((result,), *sources, run_starts, skipped, tiles)
+    args = ((result,), *sources, run_starts, padding_row, tiles)
     _sum_runs(device, tiles, args, T, TRITON_DTYPES[wide])

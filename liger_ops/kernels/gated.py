@@ -9,8 +9,8 @@ from torch_library_defs.core.gradients import Gradients
 
 from ..backend import kernel_for
 from .runtime.elementwise import launch_elementwise
-from .runtime.functions import exp, sigmoid
 from .runtime.launch import kernel
+from .runtime.math_functions import exp, sigmoid
 from .runtime.rows import block_count, load_block, locate_block, store_block
 
 # The tanh GELU is x * sigmoid(LINEAR * x + CUBIC * x^3).
@@ -21,15 +21,15 @@ INVERSE_SQRT_2_PI = tl.constexpr(0.3989422804014327)
 
 
 @triton.jit
-def _switch(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
-    """Every activation is x times a switch from 0 to 1. Returns the switch and its slope."""
+def _gate_factor(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
+    """Every activation is x times a factor between 0 and 1. Returns that factor and its slope."""
     if ACTIVATION == "silu":
-        switch = sigmoid(x)
-        return switch, switch * (1.0 - switch)
+        factor = sigmoid(x)
+        return factor, factor * (1.0 - factor)
     elif ACTIVATION == "tanh":
         square = x * x
-        switch = sigmoid(x * (square * CUBIC + LINEAR))
-        return switch, switch * (1.0 - switch) * (square * (3.0 * CUBIC) + LINEAR)
+        factor = sigmoid(x * (square * CUBIC + LINEAR))
+        return factor, factor * (1.0 - factor) * (square * (3.0 * CUBIC) + LINEAR)
     else:
         return 0.5 + 0.5 * tl.erf(x * INVERSE_SQRT_2), exp(-0.5 * x * x) * INVERSE_SQRT_2_PI
 
@@ -47,7 +47,7 @@ def _forward(
     for tile in range(tl.program_id(0), block_count(n_rows, T), tl.num_programs(0)):
         block = locate_block(tile, n_rows, T)
         gate, up = load_block(GATE, block, T, ACC), load_block(UP, block, T, ACC)
-        store_block(OUT, block, gate * _switch(gate, ACTIVATION)[0] * up, T)
+        store_block(OUT, block, gate * _gate_factor(gate, ACTIVATION)[0] * up, T)
 
 
 @kernel
@@ -66,11 +66,11 @@ def _backward(
         block = locate_block(tile, n_rows, T)
         gate, grad = load_block(GATE, block, T, ACC), load_block(GRAD, block, T, ACC)
         up = load_block(UP, block, T, ACC)
-        switch, slope = _switch(gate, ACTIVATION)
+        factor, slope = _gate_factor(gate, ACTIVATION)
         if GRAD_GATE is not None:
-            store_block(GRAD_GATE, block, grad * up * (switch + gate * slope), T)
+            store_block(GRAD_GATE, block, grad * up * (factor + gate * slope), T)
         if GRAD_UP is not None:
-            store_block(GRAD_UP, block, grad * (gate * switch), T)
+            store_block(GRAD_UP, block, grad * (gate * factor), T)
 
 
 @kernel_for(defs.gated.swiglu, defs.gated.geglu)

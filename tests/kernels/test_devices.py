@@ -125,7 +125,8 @@ def launch_on(monkeypatch):
     """Launches a norm's backward kernel twice on a stand-in driver, and returns the binary."""
     triton = pytest.importorskip("triton")
     from liger_ops.kernels.norms import backward as norm_backward
-    from liger_ops.kernels.runtime import launch, planning
+    from liger_ops.kernels.norms import plans
+    from liger_ops.kernels.runtime import launch
 
     built = []
 
@@ -136,11 +137,11 @@ def launch_on(monkeypatch):
     monkeypatch.setattr(triton, "compile", build)
     monkeypatch.setattr(launch, "INTERPRETING", False)
     monkeypatch.setattr(launch, "_variants", {})
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 0, raising=False)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: "stream", raising=False)
+    monkeypatch.setattr(launch, "current_cuda_device", lambda: 0)
+    monkeypatch.setattr(launch, "current_cuda_stream", lambda _: "stream")
 
     def on(device, profile, width=1024):
-        x, T = (torch.empty(2, width),), planning.norm_backward(profile, width, 2, 2, 1)
+        x, T = (torch.empty(2, width),), plans.backward(profile, width, 2, 2, 1)
         for rows in (10**6, 10**6 + 1):
             args = (x, None, x, None, x, None, rows, 1e-6, None)
             programs = norm_backward.held(torch.device(device), rows, args, T, "rms", None, 0, 0, 0)

@@ -19,12 +19,10 @@ def dtype(request, device):
 
 @pytest.fixture(autouse=True)
 def _takes_the_one_pass_kernel(dtype, kernels, monkeypatch):
-    from liger_ops.kernels.losses import launchers as cross_entropy
+    from liger_ops.kernels.losses import one_pass
 
-    calls, launch = [], cross_entropy._launch_unnormalized
-    monkeypatch.setattr(
-        cross_entropy, "_launch_unnormalized", lambda *args: calls.append(1) or launch(*args)
-    )
+    calls, launch = [], one_pass.launch
+    monkeypatch.setattr(one_pass, "launch", lambda *args: calls.append(1) or launch(*args))
     yield
     assert calls
 

@@ -10,7 +10,11 @@ from support.profiles import KB, PROFILES
 pytest.importorskip("triton")
 
 from liger_ops import DeviceProfile
-from liger_ops.kernels.runtime import buffered, planning
+from liger_ops.kernels import embedding
+from liger_ops.kernels.losses import plans as losses
+from liger_ops.kernels.norms import plans as norms
+from liger_ops.kernels.rotary import plans as rotary
+from liger_ops.kernels.runtime import elementwise, partial_sums
 from liger_ops.kernels.runtime.tiling import ceil_div, next_power_of_2
 
 HOPPER = PROFILES["sm_90"]
@@ -39,29 +43,29 @@ def every_plan(profile, width, itemsize, pairs):
 
     def heads(T, values, pieces=1):
         rest = width - 2 * pairs
-        rest = rest and min(next_power_of_2(rest), planning.widest_head(profile))
+        rest = rest and min(next_power_of_2(rest), rotary.widest_head(profile))
         return T, T.heads * (2 * pieces * T.piece + rest), values
 
-    yield norm(planning.norm_forward(profile, width, itemsize), buffered.NORM_FORWARD)
+    yield norm(norms.forward(profile, width, itemsize), norms.FORWARD_LIVE_VALUES)
     for inputs, sums in [(2, 0), (2, 1), (2, 2), (3, 0), (3, 1)]:
-        T = planning.norm_backward(profile, width, itemsize, inputs, sums)
-        yield norm(T, buffered.NORM_BACKWARD)
-    yield heads(planning.rotary(profile, width, pairs, itemsize), buffered.ROTARY)
-    if width <= planning.widest_head(profile):
+        T = norms.backward(profile, width, itemsize, inputs, sums)
+        yield norm(T, norms.BACKWARD_LIVE_VALUES)
+    yield heads(rotary.rope(profile, width, pairs, itemsize), rotary.LIVE_VALUES)
+    if width <= rotary.widest_head(profile):
         for plan, values in [
-            (planning.rotary_norm_forward, buffered.ROTARY),
-            (planning.rotary_norm_backward, buffered.ROTARY_NORM_BACKWARD),
+            (rotary.norm_forward, rotary.LIVE_VALUES),
+            (rotary.norm_backward, rotary.NORM_BACKWARD_LIVE_VALUES),
         ]:
             T = plan(profile, width, pairs, itemsize)
             yield heads(T, values, ceil_div(pairs, T.piece))  # qk_norm_rope holds a whole head
     for T, values in [
-        (planning.blocks(profile, width, itemsize), buffered.BLOCKS),
-        (planning.blocks(profile, width, itemsize, True), buffered.BLOCKS),
-        (planning.blocks(profile, width, itemsize, vectors=4), buffered.BLOCKS),
-        (planning.row_sums(profile, width, itemsize), buffered.ROW_SUMS),
-        (planning.partial_sums(profile, width), buffered.PARTIAL_SUMS),
-        (planning.softmax(profile, width, itemsize, False), buffered.SOFTMAX),
-        (planning.softmax(profile, width, itemsize, True), buffered.SOFTMAX),
+        (elementwise.plan_blocks(profile, width, itemsize), elementwise.LIVE_VALUES),
+        (elementwise.plan_blocks(profile, width, itemsize, True), elementwise.LIVE_VALUES),
+        (elementwise.plan_blocks(profile, width, itemsize, vectors=4), elementwise.LIVE_VALUES),
+        (embedding.plan_row_sums(profile, width, itemsize), embedding.LIVE_VALUES),
+        (partial_sums.plan(profile, width), partial_sums.LIVE_VALUES),
+        (losses.softmax(profile, width, itemsize, False), losses.LIVE_VALUES),
+        (losses.softmax(profile, width, itemsize, True), losses.LIVE_VALUES),
     ]:
         yield T, T.piece, values
 
@@ -98,24 +102,27 @@ def test_ascend_launches_no_more_programs_than_vector_cores(width):
 def test_a_larger_buffer_takes_larger_tiles():
     small = PROFILES["ascend"]
     large = replace(small, buffer_bytes=4 * small.buffer_bytes)
-    assert planning.blocks(large, 128, 2).rows == 4 * planning.blocks(small, 128, 2).rows
-    assert planning.norm_forward(small, 8192, 2).stream
-    assert not planning.norm_forward(large, 8192, 2).stream
+    assert (
+        elementwise.plan_blocks(large, 128, 2).rows
+        == 4 * elementwise.plan_blocks(small, 128, 2).rows
+    )
+    assert norms.forward(small, 8192, 2).stream
+    assert not norms.forward(large, 8192, 2).stream
 
 
 @given(width=st.integers(1, 100000), sums=st.integers(0, 2))
 def test_the_norms_scratch_is_bounded_by_the_programs(width, sums):
     for profile in PROFILES.values():
-        T = planning.norm_backward(profile, width, 2, 2, sums)
+        T = norms.backward(profile, width, 2, 2, sums)
         assert T.programs(10**6) == T.programs(10**9) <= 12 * profile.cores
 
 
 @pytest.mark.parametrize("width", [80, 96, 160, 768, 1152, 2560, 3584, 5120, 7168, 18432, 20000])
 def test_rows_are_not_padded_to_a_power_of_two(width):
-    T = planning.norm_forward(HOPPER, width, 2)
+    T = norms.forward(HOPPER, width, 2)
     assert width <= T.piece * T.pieces <= 1.2 * width
 
 
 def test_a_row_too_wide_for_int32_columns_raises():
     with pytest.raises(NotImplementedError, match="at most 2"):
-        planning.norm_forward(HOPPER, 2**31, 2)
+        norms.forward(HOPPER, 2**31, 2)

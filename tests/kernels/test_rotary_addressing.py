@@ -6,10 +6,8 @@ import torch
 tl = pytest.importorskip("triton.language")
 
 from liger_ops.devices import profile_of  # noqa: E402
-from liger_ops.kernels.rotary import rotary_math  # noqa: E402
-from liger_ops.kernels.runtime import planning  # noqa: E402
+from liger_ops.kernels.rotary import plans, rotary_math  # noqa: E402
 from liger_ops.kernels.runtime.launch import kernel  # noqa: E402
-from liger_ops.kernels.runtime.tiling import head_groups  # noqa: E402
 
 
 @kernel
@@ -19,7 +17,7 @@ def _batch_of_tile(BATCH, tile, n_rows, seq, T: tl.constexpr, HEADS: tl.constexp
 
 
 def test_rows_past_2_to_the_31(kernels, device):
-    T = planning.rotary(profile_of(device), 2, 1, 2)
+    T = plans.rope(profile_of(device), 2, 1, 2)
     batch = torch.zeros(1, dtype=torch.int64, device=device)
-    _batch_of_tile(device, 1, (batch, 2**32 // T.rows, 2**33, 2**20), T, head_groups(1, T))
+    _batch_of_tile(device, 1, (batch, 2**32 // T.rows, 2**33, 2**20), T, plans.head_groups(1, T))
     assert batch.item() == 2**12

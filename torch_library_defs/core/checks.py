@@ -1,4 +1,8 @@
-"""Argument checks that the ops share. They read no tensor data, except `indices_in_range`."""
+"""Argument checks that the ops share. They read no tensor data, except `indices_in_range`.
+
+Each takes the argument's name for its message. An `anchor` is an argument that was checked before,
+whose device or shape this one must share.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -37,8 +41,7 @@ def on_device(name: str, tensor: Tensor, anchor: Tensor) -> None:
         reject(name, f"be on {anchor.device} with the other tensors", tensor.device)
 
 
-def companion(name: str, tensor: Tensor, anchor: Tensor) -> None:
-    """A floating tensor on the anchor's device."""
+def floating_on_device(name: str, tensor: Tensor, anchor: Tensor) -> None:
     floating(name, tensor)
     on_device(name, tensor, anchor)
 
@@ -66,22 +69,22 @@ def shape(name: str, tensor: Tensor, expected: Sequence[int], source: str) -> No
         reject(name, f"have shape {tuple(expected)} to match {source}", tensor.shape)
 
 
-def twin(name: str, tensor: Tensor, anchor_name: str, anchor: Tensor) -> None:
+def floating_like(name: str, tensor: Tensor, anchor_name: str, anchor: Tensor) -> None:
     """A floating tensor with the anchor's shape and device."""
-    companion(name, tensor, anchor)
+    floating_on_device(name, tensor, anchor)
     shape(name, tensor, anchor.shape, anchor_name)
 
 
 def per_channel(name: str, tensor: Tensor | None, anchor_name: str, anchor: Tensor) -> None:
     """None, or a floating vector as long as the anchor's last dimension."""
     if tensor is not None:
-        companion(name, tensor, anchor)
+        floating_on_device(name, tensor, anchor)
         shape(name, tensor, (anchor.shape[-1],), f"the last dimension of {anchor_name}")
 
 
 def gradient(name: str, tensor: Tensor | None, expected: Sequence[int], anchor: Tensor) -> None:
     if tensor is not None:
-        companion(name, tensor, anchor)
+        floating_on_device(name, tensor, anchor)
         shape(name, tensor, expected, "the forward's result")
 
 
@@ -96,7 +99,7 @@ def not_negative(name: str, value: float) -> None:
 
 
 def indices_in_range(name: str, tensor: Tensor, count: int, ignored: int | None = None) -> None:
-    """On CPU only; on other devices the kernels assert."""
+    """Checks CPU tensors only. On other devices the kernels assert, which costs no sync."""
     if not tensor.is_cpu:
         return
     values = tensor.long()

@@ -15,7 +15,7 @@ _tags: list[str] = []
 
 
 def _source_files(folder: Any) -> Iterator[Any]:
-    """Those of every subfolder too, in a fixed order."""
+    """The Python files of a folder and of all its subfolders, in a fixed order."""
     for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
         if entry.is_dir() and entry.name != "__pycache__":
             yield from _source_files(entry)
@@ -27,14 +27,18 @@ def track(package: str, folder: str = "") -> None:
     """Makes the code of a package, or of a folder in it, part of the caches' keys."""
     digest = hashlib.sha256()
     for file in _source_files(resources.files(package) / folder):
-        digest.update(file.read_bytes())
+        digest.update(file.name.encode() + file.read_bytes())
     _tags.append(f"+liger-{digest.hexdigest()[:16]}")
     apply_tags()
 
 
 def apply_tags() -> None:
-    """Called again whenever an op is traced: the setting may since have been replaced."""
+    """Runs again whenever an op is traced, since the user may have replaced the setting."""
     for tag in _tags:
-        # The setting is shared with the user and with other libraries, so it is only appended to.
-        if tag not in torch.compiler.config.cache_key_tag:
-            torch.compiler.config.cache_key_tag += tag
+        add_tag(tag)
+
+
+def add_tag(tag: str) -> None:
+    # The setting is shared with the user and with other libraries, so it is only appended to.
+    if tag not in torch.compiler.config.cache_key_tag:
+        torch.compiler.config.cache_key_tag += tag

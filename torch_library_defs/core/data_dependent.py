@@ -31,7 +31,7 @@ _true_indices.register_fake(lambda flags, at_least: _fake_vector(flags, at_least
 
 
 def true_indices(flags: Tensor, at_least: int = 0) -> Tensor:
-    """`nonzero` of a vector. The caller promises `at_least` so many, which tracing relies on."""
+    """`nonzero` of a vector. Tracing relies on the caller's promise of `at_least` so many."""
     if torch.compiler.is_dynamo_compiling():
         return _true_indices(flags, at_least)
     return flags.nonzero().view(-1)
@@ -52,7 +52,7 @@ _find_runs.register_fake(
 def find_runs(values: Tensor) -> tuple[Tensor, int]:
     """The int32 offsets of the runs of equal values in a vector, and the longest run's length."""
     if torch.compiler.is_dynamo_compiling():
-        offsets, as_long = _find_runs(values)
-        return offsets, as_long.shape[0]
+        offsets, sized_like_longest = _find_runs(values)
+        return offsets, sized_like_longest.shape[0]
     offsets = true_indices(F.pad(values[1:] != values[:-1], (1, 1), value=True))
     return offsets.int(), max(offsets.cpu().diff().tolist())

@@ -1,67 +1,71 @@
 """A shorter way from the dispatcher to the kernel, for plain tensors in eager mode.
 
-The autograd kernel that `custom_op` generates re-reads the schema and goes round the dispatcher a
+The autograd kernel that `custom_op` generates re-reads the schema and goes through the dispatcher a
 second time, which takes longer than everything else in a small call. This one runs the same
 formula and the same kernel directly. Tracing, tensor subclasses and dispatch modes take the
-generated one.
+generated one, and so does every call if torch lacks the internals that this one needs.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch._C import DispatchKey
 
 from . import sharded
+from .signature import Signature
+from .torch_internals import DISPATCHER, hidden_from_dynamo
 
-_BACKENDS = {
-    "cpu": (DispatchKey.CPU, DispatchKey.AutogradCPU),
-    "cuda": (DispatchKey.CUDA, DispatchKey.AutogradCUDA),
-}
-
-
-def function_applier(
-    name: str, setup_context: Callable[..., None], formula: Callable[..., Any]
-) -> Callable[..., Any]:
-    """Returns `apply(*arguments, kernel)`, which records the call for autograd."""
-
-    def forward(ctx: Any, *args: Any) -> Any:
-        inputs = args[:-1]
-        results = args[-1](*inputs)
-        setup_context(ctx, inputs, results)
-        return results
-
-    # Formulas return one entry for each of ctx.needs_input_grad, which covers the kernel too.
-    members = {"forward": staticmethod(forward), "backward": staticmethod(formula)}
-    function = type(name, (torch.autograd.Function,), members)
-    # Function.apply's Python half serves torch.func, whose calls never come this way.
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+# For each type of device, the names of its dispatch key and of its autograd key.
+_KEYS = {"cpu": ("CPU", "AutogradCPU"), "cuda": ("CUDA", "AutogradCUDA")}
 
 
-def install(library: torch.library.Library, op: Any) -> None:
-    for device_type, (backend, autograd) in _BACKENDS.items():
-        generated = torch.library.get_kernel(op.overload, autograd)
-        kernel = _autograd_kernel(op, device_type, backend, generated)
-        library.impl(op.name, torch._disable_dynamo(kernel), autograd.name, with_keyset=True)
+class EagerShortcut:
+    """Takes the place of one op's autograd kernels. `bodies` is the op's, and may still change."""
 
+    def __init__(
+        self,
+        library: torch.library.Library,
+        op: Signature,
+        bodies: Mapping[str | None, Callable[..., Any]],
+    ) -> None:
+        self.op, self.bodies = op, bodies
+        # `apply(*arguments, body)` runs the body and records the call for autograd.
+        self.apply: Callable[..., Any] | None = None
+        if DISPATCHER is not None:
+            for device_type, (_, autograd_key) in _KEYS.items():
+                library.impl(op.name, self._kernel(device_type), autograd_key, with_keyset=True)
 
-def _autograd_kernel(op: Any, device_type: str, backend: Any, generated: Any) -> Any:
-    bodies = op.bodies
-    plain: dict[int, bool] = {}
+    def register_autograd(
+        self, formula: Callable[..., Any], setup_context: Callable[..., None]
+    ) -> None:
+        if DISPATCHER is None:
+            return
 
-    def kernel(keys: Any, *args: Any) -> Any:
-        bits = keys.raw_repr()
-        if bits not in plain:
-            plain[bits] = (
-                keys & torch._C._after_autograd_keyset
-            ).highestPriorityTypeId() == backend
-        if plain[bits]:
-            body = bodies.get(device_type) or bodies[None]
-            if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*args)):
-                return body(*args)
-            if op.apply is not None:
-                return op.apply(*op.with_defaults(args), body)
-        sharded.require_rules(op.public_name, args)
-        return generated.call_boxed(keys, *args)
+        def forward(ctx: Any, *args: Any) -> Any:
+            inputs, body = args[:-1], args[-1]
+            results = body(*inputs)
+            setup_context(ctx, inputs, results)
+            return results
 
-    return kernel
+        # Formulas return one entry for each of ctx.needs_input_grad, which covers the body too.
+        members = {"forward": staticmethod(forward), "backward": staticmethod(formula)}
+        name = "Liger" + self.op.name.title().replace("_", "")
+        self.apply = DISPATCHER.native_apply(type(name, (torch.autograd.Function,), members))
+
+    def _kernel(self, device_type: str) -> Callable[..., Any]:
+        assert DISPATCHER is not None
+        op, bodies, (device_key, autograd_key) = self.op, self.bodies, _KEYS[device_type]
+        generated = torch.library.get_kernel(op.overload, autograd_key)
+        is_plain, any_requires_grad = DISPATCHER.leads_to(device_key), DISPATCHER.any_requires_grad
+
+        def kernel(keys: Any, *args: Any) -> Any:
+            if is_plain(keys):
+                body = bodies.get(device_type) or bodies[None]
+                if not (torch.is_grad_enabled() and any_requires_grad(*args)):
+                    return body(*args)
+                if self.apply is not None:
+                    return self.apply(*op.with_defaults(args), body)
+            sharded.require_rules(op.public_name, args)
+            return generated.call_boxed(keys, *args)
+
+        return hidden_from_dynamo(kernel)

@@ -12,15 +12,28 @@ import torch
 from torch import Tensor
 
 from . import checks
+from .axes import Axes
 from .layout import empty_like
-from .op import Op, as_tuple, autograd_restored, in_forward_ad
+from .op import Op, as_tuple
+from .signature import Arguments
+from .torch_internals import autograd_restored, in_forward_ad, in_func_transform, is_legacy_batched
 
 Gradients = tuple[Tensor | None, ...]
 
+# Stands in `ctx.options` for an argument that is among the saved tensors.
 _SAVED = object()
 
 
+def as_needs(flags: Sequence[bool]) -> int:
+    return sum([1 << bit for bit, flag in enumerate(flags) if flag])
+
+
+def as_flags(needs: int, count: int) -> list[bool]:
+    return [bool(needs >> bit & 1) for bit in range(count)]
+
+
 def needs_of(ctx: Any, positions: Sequence[int]) -> int:
+    """Which of the forward's arguments at these positions autograd wants a gradient for."""
     # needs_input_grad stops short when trailing arguments equal their defaults.
     asked = ctx.needs_input_grad
     return sum([1 << bit for bit, at in enumerate(positions) if at < len(asked) and asked[at]])
@@ -34,7 +47,7 @@ def allocate_needed(needs: int, *inputs: Tensor | None) -> Gradients:
 
 
 def in_positions(ctx: Any, positions: Sequence[int], gradients: Sequence[Any]) -> Gradients:
-    """One entry for each argument that autograd saw."""
+    """What a formula returns: the gradients at their arguments' positions, and None elsewhere."""
     placed: list[Tensor | None] = [None] * len(ctx.needs_input_grad)
     for at, gradient in zip(positions, gradients, strict=True):
         if gradient is not None:
@@ -82,7 +95,7 @@ def differentiate(
         return tuple(results[index] for index in given)
 
     primals, cotangents = [args[at] for at in wanted], tuple(grads[index] for index in given)
-    if torch._C._are_functorch_transforms_active() or in_forward_ad():
+    if in_func_transform() or in_forward_ad():
         found = torch.func.vjp(of_wanted, *primals)[1](cotangents)
     else:
         found = _autograd_vjp(of_wanted, primals, cotangents)
@@ -90,11 +103,23 @@ def differentiate(
     return tuple(by_position.get(at) for at in positions)
 
 
+def differentiate_fields(
+    function: Callable[[Any], Any],
+    record: Any,
+    wrt: Sequence[str],
+    needs: int,
+    grads: Sequence[Tensor | None],
+) -> Gradients:
+    """`differentiate` for a function of one NamedTuple, with respect to the named fields."""
+    positions = [record._fields.index(name) for name in wrt]
+    return differentiate(lambda *new: function(record._make(new)), record, positions, needs, grads)
+
+
 def _autograd_vjp(
     function: Callable[..., tuple[Tensor, ...]], primals: list[Tensor], cotangents: Sequence[Any]
 ) -> tuple[Tensor, ...]:
     if torch.is_inference_mode_enabled():
-        # In it, even with grad enabled, autograd would lose parts of the graph in silence.
+        # In inference mode, even with grad enabled, autograd silently loses parts of the graph.
         with torch.inference_mode(False), torch.no_grad():
             primals = [tensor.clone() if tensor.is_inference() else tensor for tensor in primals]
             return _autograd_vjp(function, primals, cotangents)
@@ -103,7 +128,7 @@ def _autograd_vjp(
         tensor.requires_grad for tensor in (*primals, *cotangents)
     )
     with autograd_restored(), torch.enable_grad():
-        # A fresh alias each, or an input that is computed from another would be counted twice.
+        # Each gets a fresh alias. Otherwise an input computed from another is counted twice.
         inputs = [
             tensor.view_as(tensor)
             if create_graph and tensor.requires_grad
@@ -118,8 +143,9 @@ def _autograd_vjp(
 
 
 def _stand_in(grad: Tensor) -> Tensor:
-    """For an input that was not saved: any tensor of its shape and dtype serves."""
-    if torch._C._functorch.is_legacy_batchedtensor(grad):  # which cannot be differentiated
+    """Replaces a linear input that was not saved. Any tensor of its shape and dtype serves."""
+    # A tensor of the older vmap cannot be differentiated.
+    if is_legacy_batched(grad):
         return torch.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
     return grad
 
@@ -143,22 +169,31 @@ def define_backward(
         linear: the first inputs, one for each result, enter linearly. Their gradients do not depend
             on their values, so they are saved only when another input needs a gradient.
     """
-    positions = [forward.argument_names.index(name) for name in wrt]
-    count = len(grads)
+    positions, count = forward.positions(wrt), len(grads)
 
-    def check(*all_args: Any) -> None:
-        args = all_args[count + 1 :]
-        forward.check(*args)
+    def parts(args: tuple[Any, ...]) -> tuple[tuple[Tensor, ...], int, tuple[Any, ...]]:
+        """The results' gradients, `needs`, and the forward's arguments."""
+        return args[:count], args[count], args[count + 1 :]
+
+    def check(*args: Any) -> None:
+        given, _, inputs = parts(args)
+        forward.check(*inputs)
         for index, name in enumerate(grads):
-            shape = args[index].shape if result_shape is None else result_shape(*args)
-            checks.gradient(name, all_args[index], shape, args[0])
+            shape = inputs[index].shape if result_shape is None else result_shape(*inputs)
+            checks.gradient(name, given[index], shape, inputs[0])
 
-    def allocate_gradients(*all_args: Any) -> Gradients:
-        return allocate(all_args[count], *[all_args[count + 1 + at] for at in positions])
+    def allocate_gradients(*args: Any) -> Gradients:
+        _, needs, inputs = parts(args)
+        return allocate(needs, *[inputs[at] for at in positions])
 
-    def reference(*all_args: Any) -> Gradients:
-        given, needs, args = all_args[:count], all_args[count], all_args[count + 1 :]
-        return differentiate(forward.reference, args, positions, needs, given)
+    def reference(*args: Any) -> Gradients:
+        given, needs, inputs = parts(args)
+        return differentiate(forward.reference, inputs, positions, needs, given)
+
+    def axes(arguments: Arguments) -> Axes:
+        of_forward = forward.axes_of(arguments)
+        assert of_forward is not None
+        return of_forward.of_backward(tuple(grads), tuple(wrt))
 
     arguments = forward.schema[len(forward.name) + 1 : forward.schema.rindex(") ->")]
     backward = Op(
@@ -167,6 +202,7 @@ def define_backward(
         check=check,
         allocate=allocate_gradients,
         reference=reference,
+        axes=None if forward.axes is None else axes,
     )
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:

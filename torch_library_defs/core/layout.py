@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def empty_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Contiguous, whatever x is."""
+    """Contiguous, whatever the strides of x are."""
     return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
 
@@ -18,7 +18,7 @@ def empty_in_order_of(x: Tensor, dtype: torch.dtype) -> Tensor:
     `torch.empty_like` would do, but its fake and real forms place expanded dimensions differently.
     """
     # Symbolic sizes, which only subclasses have, cannot be hashed.
-    find = _remembered_strides if type(x) is Tensor else _strides_like
+    find = _cached_strides_like if type(x) is Tensor else _strides_like
     return x.new_empty_strided(x.shape, find(x.shape, x.stride()), dtype=dtype)
 
 
@@ -44,4 +44,4 @@ def _strides_like(sizes: torch.Size, strides: tuple[int, ...]) -> list[int]:
     return dense_strides(sizes, memory_order(sizes, strides))
 
 
-_remembered_strides = lru_cache(maxsize=1024)(_strides_like)
+_cached_strides_like = lru_cache(maxsize=1024)(_strides_like)

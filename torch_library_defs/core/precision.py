@@ -1,4 +1,4 @@
-"""The dtype that arithmetic runs in: fp32, or fp64 when any operand is."""
+"""The dtypes of arithmetic, of results and of matrix products under autocast."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ from torch import Tensor
 
 
 def compute_dtype(*tensors: Tensor | None) -> torch.dtype:
+    """The dtype that arithmetic runs in: fp32, or fp64 when any operand is."""
     for tensor in tensors:
         if tensor is not None and tensor.dtype is torch.float64:
             return torch.float64
@@ -32,6 +33,7 @@ def product_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def autocast(tensor: Any) -> Any:
+    """Casts an operand of a matrix product as autocast would. None passes through."""
     if tensor is None or (dtype := product_dtype(tensor)) is tensor.dtype:
         return tensor
     return tensor.to(dtype)

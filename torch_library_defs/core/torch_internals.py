@@ -1,10 +1,168 @@
-"""Private torch APIs that tell about, or take part in, the trace under way."""
+"""Every private torch API that the project uses, so that a new torch can break only this file.
+
+Importing it never fails for lack of one. Those that only save time have a public substitute; the
+others are looked up when they are first needed.
+"""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+
+# Registration and dispatch
+
+# The key that the dispatcher visits first while a torch.func transform is active, and only then.
+TRANSFORM_KEY = "FuncTorchDynamicLayerFrontMode"
+# The key of the older vmap, which is behind is_grads_batched and vectorised Jacobians.
+LEGACY_VMAP_KEY = "Batched"
+
+
+def parse_schema(schema: str) -> Any:
+    return torch._C.parse_schema(schema)
+
+
+def hidden_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Hides a kernel from Dynamo, which would otherwise compile it if a skipped frame calls it."""
+    # The private form waits for Dynamo to be imported, which takes seconds.
+    disable = getattr(torch, "_disable_dynamo", torch.compiler.disable)
+    # It keeps its wrapper on the function, and a bound method takes no attributes.
+    return disable((lambda *args: kernel(*args)) if hasattr(kernel, "__self__") else kernel)
+
+
+class _Dispatcher:
+    """What the eager shortcut needs. The constructor tries each part, and raises if one is gone."""
+
+    def __init__(self) -> None:
+        self._keys = torch._C.DispatchKey
+        self._below_autograd = torch._C._after_autograd_keyset
+        self.any_requires_grad = torch._C._any_requires_grad
+        self.any_requires_grad(None, 1.0)
+        self.leads_to("CPU")(torch._C.DispatchKeySet(self._keys.CPU))
+        self.native_apply(torch.autograd.Function)
+
+    def leads_to(self, device_key: str) -> Callable[[Any], bool]:
+        """Returns a test of a call's keys: is nothing between autograd and the device's kernel?"""
+        wanted, known = getattr(self._keys, device_key), {}
+
+        def test(keys: Any) -> bool:
+            bits = keys.raw_repr()
+            if bits not in known:
+                known[bits] = (keys & self._below_autograd).highestPriorityTypeId() == wanted
+            return known[bits]
+
+        return test
+
+    def native_apply(self, function: Any) -> Callable[..., Any]:
+        """`function.apply` without its Python half, which serves only torch.func."""
+        return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+try:
+    DISPATCHER: _Dispatcher | None = _Dispatcher()
+except (AttributeError, TypeError):
+    DISPATCHER = None
+
+
+def autograd_restored() -> Any:
+    """A context that lifts the dispatcher's ban on autograd inside an op's body."""
+    key = torch._C.DispatchKey
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for allowed in (
+        key.AutogradFunctionality,
+        key.AutogradOther,
+        key.AutogradNestedTensor,
+        key.ADInplaceOrView,
+    ):
+        excluded = excluded.remove(allowed)
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+
+
+# Transforms
+
+
+def in_forward_ad() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def in_func_transform() -> bool:
+    return torch._C._are_functorch_transforms_active()
+
+
+def only_vmap_is_active() -> bool:
+    functorch = torch._C._functorch
+    layers = functorch.get_interpreter_stack() or ()
+    return all(layer.key() == functorch.TransformType.Vmap for layer in layers)
+
+
+def is_legacy_batched(tensor: Tensor) -> bool:
+    return torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
+# Devices
+
+
+def _public_stream(index: int) -> int:
+    return torch.cuda.current_stream(index).cuda_stream
+
+
+current_cuda_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+# The address of a device's current stream. The public form builds a Stream object first.
+current_cuda_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _public_stream)
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Asserts without waiting for the device."""
+    torch._assert_async(condition, message)
+
+
+def flash_attention(*args: Any, **options: Any) -> Any:
+    return torch.ops.aten._flash_attention_forward.default(*args, **options)
+
+
+def flash_attention_backward(*args: Any, **options: Any) -> Any:
+    return torch.ops.aten._flash_attention_backward.default(*args, **options)
+
+
+def cudnn_attention(*args: Any, **options: Any) -> Any:
+    return torch.ops.aten._scaled_dot_product_cudnn_attention.default(*args, **options)
+
+
+def cudnn_attention_backward(*args: Any, **options: Any) -> Any:
+    return torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(*args, **options)
+
+
+def sdpa_backend(*args: Any, **options: Any) -> int:
+    """The value of the `SDPBackend` that `F.scaled_dot_product_attention` would take."""
+    return torch.ops.aten._fused_sdp_choice.default(*args, **options)
+
+
+# Collectives that torch.compile can trace
+
+
+def all_reduce(tensor: Tensor, reduction: str, mesh: Any, mesh_dim: int) -> Tensor:
+    from torch.distributed import _functional_collectives as collectives
+
+    return waited_for(collectives.all_reduce(tensor, reduction, (mesh, mesh_dim)))
+
+
+def waited_for(tensor: Tensor) -> Tensor:
+    """The plain tensor, if this is the pending result of a collective."""
+    from torch.distributed._functional_collectives import AsyncCollectiveTensor
+
+    return tensor.wait() if isinstance(tensor, AsyncCollectiveTensor) else tensor
+
+
+# Tracing
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return torch._subclasses.fake_tensor.is_fake(tensor)
+
+
+def in_fake_mode() -> bool:
+    return torch._guards.active_fake_mode() is not None
 
 
 def data_dependent_size(fake: Any, at_least: int) -> int:
@@ -14,15 +172,15 @@ def data_dependent_size(fake: Any, at_least: int) -> int:
     if fake.device.type != "cpu" and torch.__version__ < "2.14":
         from torch._inductor import config
 
-        # Left to choose this for an unbacked size, Inductor raises. It chooses after the trace
-        # has ended, so the setting has to stay.
+        # Inductor raises if it has to choose this for an unbacked size. It chooses after the
+        # trace has ended, so the setting cannot be restored.
         if config.triton.mix_order_reduction_split_size is None:
             config.triton.mix_order_reduction_split_size = 32
     return allocate_size(fake.fake_mode.shape_env, at_least)
 
 
 def config_setter(config: Any, **values: Any) -> Callable[[], Callable[[], None]]:
-    """Returns a function that sets the values and returns their undoing, faster than `patch`."""
+    """A faster `config.patch`: the result sets the values, and returns what restores them."""
     return config._make_closure_patcher(**values)
 
 
@@ -34,7 +192,7 @@ def constant_while_tracing(function: Any) -> Any:
 
 @constant_while_tracing
 def has_data_dependent_sizes() -> bool:
-    """Whether the graph that Dynamo is tracing holds any so far."""
+    """Whether the graph that Dynamo is tracing holds an unbacked size so far."""
     mode = torch._guards.TracingContext.get().fake_mode
     return (
         mode is not None
@@ -48,7 +206,7 @@ def _traces_for_static_shapes() -> bool:
     from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._inductor import config
 
-    # In traced code, torch 2.11 answers True to this whether it exports or not.
+    # This is asked outside traced code, where torch 2.11 would always answer True.
     if torch.compiler.is_exporting():
         return True
     backend: Any = InstructionTranslator.current_tx().output.compiler_fn
@@ -64,6 +222,6 @@ def needs_static_shapes(tensor: Tensor) -> bool:
     """Whether the work on this tensor is bound for a CUDA graph or an export, or has no data."""
     if torch.compiler.is_dynamo_compiling():
         return _traces_for_static_shapes()
-    if tensor.is_meta or type(tensor) is not Tensor or torch._C._are_functorch_transforms_active():
+    if tensor.is_meta or type(tensor) is not Tensor or in_func_transform():
         return True
     return torch.jit.is_tracing() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())

@@ -1,23 +1,44 @@
-"""cross_entropy: a composite front over `cross_entropy_rows`, which keeps each row's log-sum-exp.
+"""cross_entropy: a composite that reduces the results of the inner op `cross_entropy_rows`.
 
-The front adds the z-loss and reduces, in plain PyTorch ops.
+The fused cross entropy shares this op's options, and the form of its backward.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..core import checks, gradients, sharded
+from ..core import checks, gradients
+from ..core.axes import ELEMENTS, ROWS, Axes
 from ..core.op import Composite, Op
 from ..core.precision import compute_dtype
-from . import softmax_rows
-from .labels import kept_rows
-from .softmax_rows import LossOptions, RowStats
+from . import cross_entropy_math
+from .cross_entropy_math import LossOptions, RowGrads, RowStats
+from .reduction import Reduction, check_reduction, reduce_rows, widened_class_weight
 
 ROW_OPTIONS = "SymInt ignore_index, float label_smoothing, float? softcap"
 ROW_GRADS = "Tensor grad_losses, Tensor? grad_lse, int needs, Tensor lse, Tensor lse_low"
+# The patterns of the arguments that hold one value for each token.
+PER_TOKEN = dict.fromkeys(("target", *RowGrads._fields), ELEMENTS)
+
+
+class LogitsCall(NamedTuple):
+    """The arguments of `cross_entropy_rows`."""
+
+    logits: Tensor
+    target: Tensor
+    weight: Tensor | None
+    ignore_index: int
+    label_smoothing: float
+    softcap: float | None
+
+    @property
+    def options(self) -> LossOptions:
+        classes = self.logits.shape[-1]
+        return LossOptions(
+            classes, self.weight, self.ignore_index, self.label_smoothing, self.softcap
+        )
 
 
 def check_labels(
@@ -31,201 +52,126 @@ def check_labels(
         checks.reject("softcap", "be positive and finite, or None", softcap)
 
 
-def check_reduction(reduction: str, lse_square_scale: float) -> None:
-    checks.one_of("reduction", reduction, ("none", "sum", "mean"))
-    checks.not_negative("lse_square_scale", lse_square_scale)
+def check_row_gradients(upstream: RowGrads, rows: Tensor) -> None:
+    for name, tensor in zip(RowGrads._fields, upstream, strict=True):
+        checks.gradient(name, tensor, rows.shape[:-1], rows)
 
 
-def check_row_gradients(
-    anchor: Tensor, grad_losses: Tensor, grad_lse: Tensor | None, lse: Tensor, lse_low: Tensor
-) -> None:
-    named = {"grad_losses": grad_losses, "grad_lse": grad_lse, "lse": lse, "lse_low": lse_low}
-    for name, tensor in named.items():
-        checks.gradient(name, tensor, anchor.shape[:-1], anchor)
+def differentiate_rows(
+    reference: Callable[[Any], Any], wrt: tuple[str, ...]
+) -> Callable[[int, RowGrads, Any], gradients.Gradients]:
+    """The reference of a backward op, from that of a forward whose results begin as `RowStats`."""
+
+    def backward(needs: int, upstream: RowGrads, call: Any) -> gradients.Gradients:
+        given = (upstream.grad_losses, upstream.grad_lse)
+        return gradients.differentiate_fields(reference, call, wrt, needs, given)
+
+    return backward
 
 
-def widened_class_weight(weight: Tensor | None, rows: Tensor) -> Tensor | None:
-    """Its gradient in a mean is two terms that cancel, which must meet before any rounding."""
-    if weight is None or not weight.requires_grad:
-        return weight
-    return weight.to(compute_dtype(weight, rows))
-
-
-def reduction_scales(
-    target: Tensor,
-    class_weight: Tensor | None,
-    ignore_index: int,
-    reduction: str,
-    dtype: torch.dtype,
-) -> tuple[Tensor, Tensor]:
-    """What the sums of the losses and of the z-losses are multiplied by."""
-    if reduction == "sum":
-        one = target.new_ones((), dtype=dtype)
-        return one, one
-    kept = kept_rows(target, ignore_index)
-    per_row = kept.sum(dtype=dtype).clamp(min=1).reciprocal()
-    if class_weight is None:
-        return per_row, per_row
-    # Clamped so that a target out of range is reported by the loss itself.
-    safe = target.clamp(0, class_weight.shape[0] - 1)
-    if sharded.is_sharded(target) or sharded.is_sharded(class_weight):
-        total = sharded.kept_weight(class_weight.to(dtype), safe, kept)
-    else:
-        total = torch.where(kept, softmax_rows.pick(class_weight.to(dtype), safe), 0).sum()
-    return torch.where(total == 0, torch.inf, total).reciprocal(), per_row
-
-
-def scaled_total(
-    losses: Tensor, lse: Tensor, scales: tuple[Tensor, Tensor], lse_square_scale: float
-) -> Tensor:
-    total = losses.sum() * scales[0]
-    if lse_square_scale:
-        total = total + lse.square().sum() * (lse_square_scale * scales[1])
-    return total
-
-
-def reduce_rows(
-    losses: Tensor,
-    lse: Tensor,
-    target: Tensor,
-    class_weight: Tensor | None,
-    ignore_index: int,
-    reduction: str,
-    lse_square_scale: float,
-) -> Tensor:
-    if reduction == "none":
-        return losses + lse_square_scale * lse.square() if lse_square_scale else losses
-    scales = reduction_scales(target, class_weight, ignore_index, reduction, losses.dtype)
-    total = scaled_total(losses, lse, scales, lse_square_scale)
-    return sharded.replicated(total) if sharded.is_sharded(total) else total
-
-
-def register_row_formula(forward: Op, backward: Op, positions: tuple[int, ...]) -> None:
-    """For an op whose results begin with `RowStats`, and whose backward takes `ROW_GRADS`."""
-    passed_on = [forward.argument_names.index(name) for name in backward.argument_names[5:]]
+def register_row_formula(forward: Op, backward: Op, wrt: tuple[str, ...]) -> None:
+    """For an op whose results begin as `RowStats`, and whose backward begins with `ROW_GRADS`."""
+    positions = forward.positions(wrt)
+    passed_on = forward.positions(
+        [name for name in backward.argument_names if name in forward.argument_names]
+    )
 
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+        _, lse, lse_low, *_ = output
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(output[2])
-        gradients.save_arguments(ctx, (*output[1:3], *(inputs[at] for at in passed_on)))
+        ctx.mark_non_differentiable(lse_low)
+        gradients.save_arguments(ctx, (lse, lse_low, *(inputs[at] for at in passed_on)))
 
     def formula(ctx: Any, grad_losses: Any, grad_lse: Any, *_: Any) -> gradients.Gradients:
-        saved = gradients.saved_arguments(ctx)
+        lse, lse_low, *args = gradients.saved_arguments(ctx)
         if grad_losses is None:
-            grad_losses = torch.zeros_like(saved[0])
+            grad_losses = torch.zeros_like(lse)
         needs = gradients.needs_of(ctx, positions)
-        found = gradients.call_backward(backward, grad_losses, grad_lse, needs, *saved)
+        found = gradients.call_backward(backward, grad_losses, grad_lse, needs, lse, lse_low, *args)
         return gradients.in_positions(ctx, positions, found)
 
     forward.register_autograd(formula, setup_context=setup_context)
 
 
-def differentiate_rows(
-    reference: Callable[..., Any], positions: tuple[int, ...]
-) -> Callable[..., gradients.Gradients]:
-    def backward(
-        grad_losses: Tensor, grad_lse: Tensor | None, needs: int, lse: Any, lse_low: Any, *args: Any
-    ) -> gradients.Gradients:
-        return gradients.differentiate(reference, args, positions, needs, (grad_losses, grad_lse))
-
-    return backward
+def _check(call: LogitsCall) -> None:
+    checks.rows("logits", call.logits)
+    if call.logits.shape[-1] == 0:
+        checks.reject("logits", "have at least one class", call.logits.shape)
+    checks.per_channel("weight", call.weight, "logits", call.logits)
+    check_labels(call.target, "logits", call.logits, call.label_smoothing, call.softcap)
 
 
-def check_rows(
-    logits: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    ignore_index: int,
-    label_smoothing: float,
-    softcap: float | None,
-) -> None:
-    checks.rows("logits", logits)
-    if logits.shape[-1] == 0:
-        checks.reject("logits", "have at least one class", logits.shape)
-    checks.per_channel("weight", weight, "logits", logits)
-    check_labels(target, "logits", logits, label_smoothing, softcap)
+def _check_values(call: LogitsCall) -> None:
+    checks.indices_in_range("target", call.target, call.logits.shape[-1], call.ignore_index)
 
 
-def _check_values(logits: Tensor, target: Tensor, weight: Any, ignore_index: int, *_: Any) -> None:
-    checks.indices_in_range("target", target, logits.shape[-1], ignore_index)
+def _allocate(call: LogitsCall) -> tuple[Tensor, ...]:
+    return tuple(RowStats.empty(call.target, compute_dtype(call.logits)))
 
 
-def _allocate_rows(logits: Tensor, target: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    return tuple(RowStats.empty(target, compute_dtype(logits)))
+def _reference(call: LogitsCall) -> tuple[Tensor, ...]:
+    return tuple(cross_entropy_math.statistics(call.logits, call.target, call.options))
 
 
-def rows_reference(logits: Tensor, target: Tensor, *options: Any) -> tuple[Tensor, ...]:
-    return tuple(softmax_rows.statistics(logits, target, LossOptions(logits.shape[-1], *options)))
+_ARGUMENTS = f"Tensor logits, Tensor target, Tensor? weight, {ROW_OPTIONS}"
+_WRT = ("logits", "weight")
+_AXES = Axes({"logits": ROWS, **PER_TOKEN}, may_be_plain=("target", "weight"))
 
-
-_ROW_ARGUMENTS = f"Tensor logits, Tensor target, Tensor? weight, {ROW_OPTIONS}"
-
+# Returns `RowStats`.
 cross_entropy_rows = Op(
-    f"cross_entropy_rows({_ROW_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
-    check=check_rows,
+    f"cross_entropy_rows({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
+    bind=(LogitsCall,),
+    check=_check,
     check_values=_check_values,
-    allocate=_allocate_rows,
-    reference=rows_reference,
+    allocate=_allocate,
+    reference=_reference,
+    axes=_AXES._replace(results=("target",) * 3),
     public_name="cross_entropy",
 )
 
 
-def _check_backward(
-    grad_losses: Tensor, grad_lse: Any, needs: int, lse: Tensor, lse_low: Tensor, *args: Any
-) -> None:
-    check_rows(*args)
-    check_row_gradients(args[0], grad_losses, grad_lse, lse, lse_low)
-
-
-def _allocate_backward(*args: Any) -> gradients.Gradients:
-    _, _, needs, _, _, logits, _, weight, *_ = args
-    return gradients.allocate_needed(needs, logits, weight)
+def _check_backward(needs: int, upstream: RowGrads, call: LogitsCall) -> None:
+    _check(call)
+    check_row_gradients(upstream, call.logits)
 
 
 cross_entropy_rows_backward = Op(
-    f"cross_entropy_rows_backward({ROW_GRADS}, {_ROW_ARGUMENTS}) -> (Tensor?, Tensor?)",
+    f"cross_entropy_rows_backward({ROW_GRADS}, {_ARGUMENTS}) -> (Tensor?, Tensor?)",
+    bind=("needs", RowGrads, LogitsCall),
     check=_check_backward,
-    allocate=_allocate_backward,
-    reference=differentiate_rows(rows_reference, (0, 2)),
+    allocate=lambda needs, _, call: gradients.allocate_needed(needs, call.logits, call.weight),
+    reference=differentiate_rows(_reference, _WRT),
+    axes=_AXES._replace(gradients=_WRT),
 )
-register_row_formula(cross_entropy_rows, cross_entropy_rows_backward, (0, 2))
+register_row_formula(cross_entropy_rows, cross_entropy_rows_backward, _WRT)
 
 
-def check(
-    logits: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    ignore_index: int,
-    reduction: str,
-    label_smoothing: float,
-    softcap: float | None,
-    lse_square_scale: float,
-) -> None:
-    check_rows(logits, target, weight, ignore_index, label_smoothing, softcap)
-    check_reduction(reduction, lse_square_scale)
-
-
-def loss_and_lse(
-    logits: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    ignore_index: int,
-    reduction: str,
-    label_smoothing: float,
-    softcap: float | None,
-    lse_square_scale: float,
-) -> tuple[Tensor, Tensor]:
-    weight = widened_class_weight(weight, logits)
-    losses, lse, _ = cross_entropy_rows(
-        logits, target, weight, ignore_index, label_smoothing, softcap
-    )
-    return reduce_rows(losses, lse, target, weight, ignore_index, reduction, lse_square_scale), lse
+def _loss_and_lse(call: LogitsCall, how: Reduction) -> tuple[Tensor, Tensor]:
+    call = call._replace(weight=widened_class_weight(call.weight, call.logits))
+    losses, lse, _ = cross_entropy_rows(*call)
+    return reduce_rows(losses, lse, call.target, call.weight, call.ignore_index, *how), lse
 
 
 cross_entropy = Composite(
     "cross_entropy(Tensor logits, Tensor target, Tensor? weight=None, SymInt ignore_index=-100, "
     'str reduction="mean", float label_smoothing=0.0, float? softcap=None, '
     "float lse_square_scale=0.0) -> Tensor",
-    check=check,
-    body=lambda *args: loss_and_lse(*args)[0],
+    bind=(LogitsCall, Reduction),
+    check=lambda call, how: check_reduction(how),
+    body=lambda call, how: _loss_and_lse(call, how)[0],
 )
+
+
+def loss_and_lse(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    lse_square_scale: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """`cross_entropy`, and each row's log-sum-exp, which is 0 where the row is ignored."""
+    options = (ignore_index, reduction, label_smoothing, softcap, lse_square_scale)
+    return _loss_and_lse(*cross_entropy.checked((logits, target, weight, *options)))

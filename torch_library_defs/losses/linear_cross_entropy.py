@@ -1,180 +1,140 @@
-"""fused_linear_cross_entropy: a composite front over two inner ops.
+"""fused_linear_cross_entropy: a composite that chooses between two inner ops.
 
-An op's body cannot tell whether gradients are wanted, and the front can. For a sum or a mean it
+An op's body cannot tell whether gradients are wanted, but a composite can. For a sum or a mean it
 calls `linear_cross_entropy_total`, which finds the gradients while it has the logits; backward only
 scales them. Otherwise `linear_cross_entropy_rows` gives a loss for each token, and its backward
 builds the logits again.
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
 from ..core import checks, gradients
+from ..core.axes import ROWS, Axes
 from ..core.op import Composite, Op
 from ..core.precision import autocast, compute_dtype
-from . import cross_entropy as loss
-from . import softmax_rows
-from .chunked_head import ChunkedHead, HeadGrads
+from ..core.torch_internals import in_func_transform, is_fake
+from . import cross_entropy, cross_entropy_math, lm_head
+from .cross_entropy_math import BlockMath, RowGrads, RowStats, TotalScales
+from .lm_head import LMHeadCall
+from .reduction import Reduction, check_reduction, reduce_rows, total_scales, widened_class_weight
 from .rescale import rescale
-from .skip_ignored import on_scored_tokens
-from .softmax_rows import LossOptions, RowGrads, RowMath, RowStats
 
 NAME = "fused_linear_cross_entropy"
 DEFAULT_MEMORY_BUDGET = 2**30
 
 HEAD_ARGUMENTS = (
     "Tensor x, Tensor weight, Tensor target, Tensor? bias, Tensor? ce_weight, "
-    f"{loss.ROW_OPTIONS}, float logit_scale, SymInt memory_budget"
+    f"{cross_entropy.ROW_OPTIONS}, float logit_scale, SymInt memory_budget"
 )
 SKIP_IGNORED = "bool skip_ignored=False"
-_WRT = (0, 1, 3, 4)
+# The axis of the vocabulary. Ranks that split it have to exchange each token's statistics.
+CLASSES = "classes"
+
+_LINEAR = ("x", "weight", "bias")
+_WRT = (*_LINEAR, "ce_weight")
+_AXES = Axes(
+    # The weight comes first: if tokens and classes share a mesh dimension, x is what is gathered.
+    {"weight": (CLASSES, None), "x": ROWS, **cross_entropy.PER_TOKEN, "bias": (CLASSES,)},
+    may_be_plain=("target", "ce_weight", "loss_scale", "z_scale"),
+)
 
 
-def check_head(
-    x: Tensor,
-    weight: Tensor,
-    target: Tensor,
-    bias: Tensor | None,
-    ce_weight: Tensor | None,
-    ignore_index: int,
-    label_smoothing: float,
-    softcap: float | None,
-    logit_scale: float,
-    memory_budget: int,
-    *flags: int,
-) -> None:
+def check(call: LMHeadCall) -> None:
+    x, weight = call.x, call.weight
     checks.rows("x", x)
-    checks.companion("weight", weight, x)
+    checks.floating_on_device("weight", weight, x)
     if weight.dim() != 2 or weight.shape[1] != x.shape[-1] or weight.shape[0] == 0:
         checks.reject("weight", f"have shape [V, {x.shape[-1]}] with V > 0", weight.shape)
-    for name, tensor in (("bias", bias), ("ce_weight", ce_weight)):
+    for name, tensor in (("bias", call.bias), ("ce_weight", call.ce_weight)):
         if tensor is not None:
-            checks.companion(name, tensor, x)
+            checks.floating_on_device(name, tensor, x)
             checks.shape(name, tensor, weight.shape[:1], "the rows of weight")
-    for name, tensor in (("weight", weight), ("bias", bias)):
+    for name, tensor in (("weight", weight), ("bias", call.bias)):
         if tensor is not None and tensor.dtype is not x.dtype:
             checks.reject(name, f"be {x.dtype} like x, outside autocast", tensor.dtype, TypeError)
-    loss.check_labels(target, "x", x, label_smoothing, softcap)
-    if memory_budget <= 0:
-        checks.reject("memory_budget", "be a positive number of bytes", memory_budget)
+    cross_entropy.check_labels(call.target, "x", x, call.label_smoothing, call.softcap)
+    if call.memory_budget <= 0:
+        checks.reject("memory_budget", "be a positive number of bytes", call.memory_budget)
 
 
-def _check_values(x: Tensor, weight: Tensor, target: Tensor, *options: Any) -> None:
-    checks.indices_in_range("target", target, weight.shape[0], options[2])
+def check_values(call: LMHeadCall) -> None:
+    checks.indices_in_range("target", call.target, call.options.classes, call.ignore_index)
 
 
-def _head(
-    math: RowMath, x: Tensor, weight: Tensor, target: Tensor, bias: Any, *options: Any
-) -> ChunkedHead:
-    loss_options = LossOptions(weight.shape[0], *options[:5])
-    return ChunkedHead(math, x, weight, target, bias, loss_options, options[5])
+def allocate_predicted(call: LMHeadCall) -> Tensor | None:
+    return call.target.new_empty(call.target.shape, dtype=torch.int64) if call.predict else None
 
 
-def _allocate_rows(x: Tensor, weight: Tensor, target: Tensor, *options: Any) -> tuple[Any, ...]:
-    predicted = target.new_empty(target.shape, dtype=torch.int64) if options[7] else None
-    return *RowStats.empty(target, compute_dtype(x)), predicted
+def allocate_gradients(needs: int, upstream: RowGrads, call: LMHeadCall) -> gradients.Gradients:
+    return gradients.allocate_needed(needs, call.x, call.weight, call.bias, call.ce_weight)
 
 
-def _rows_reference(
-    x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, *options: Any
-) -> tuple[Any, ...]:
-    loss_options, predict = LossOptions(weight.shape[0], *options[:5]), any(options[6:7])
-    with torch.autocast(x.device.type, enabled=False):
-        logits = F.linear(x, weight, bias)
-    predicted = (logits * loss_options.logit_scale).argmax(-1) if predict else None
-    return *softmax_rows.statistics(logits, target, loss_options), predicted
+def _allocate_rows(call: LMHeadCall) -> tuple[Any, ...]:
+    return *RowStats.empty(call.target, compute_dtype(call.x)), allocate_predicted(call)
 
 
-def rows_kernel(math: RowMath, results: tuple[Any, ...], *args: Any) -> None:
-    def sweep(results: tuple[Any, ...], *args: Any) -> None:
-        _head(math, *args).statistics(RowStats(*results[:3]), results[3])
+def _rows_reference(call: LMHeadCall) -> tuple[Any, ...]:
+    with torch.autocast(call.x.device.type, enabled=False):
+        logits = F.linear(call.x, call.weight, call.bias)
+    predicted = (logits * call.logit_scale).argmax(-1) if call.predict else None
+    return *cross_entropy_math.statistics(logits, call.target, call.options), predicted
 
-    on_scored_tokens(sweep, linear_cross_entropy_rows, results, args, per_token=(0, 1, 2))
 
-
+# Returns `RowStats`, then the predictions.
 linear_cross_entropy_rows = Op(
     f"linear_cross_entropy_rows({HEAD_ARGUMENTS}, int predict=0, {SKIP_IGNORED})"
     " -> (Tensor, Tensor, Tensor, Tensor?)",
-    check=check_head,
-    check_values=_check_values,
+    bind=(LMHeadCall,),
+    check=check,
+    check_values=check_values,
     allocate=_allocate_rows,
     reference=_rows_reference,
-    kernel=partial(rows_kernel, RowMath()),
+    kernel=partial(lm_head.fill_rows, BlockMath()),
+    axes=_AXES._replace(results=("target",) * 4),
     public_name=NAME,
 )
 
 
-def _check_backward(
-    grad_losses: Tensor, grad_lse: Any, needs: int, lse: Tensor, lse_low: Tensor, *args: Any
-) -> None:
-    check_head(*args)
-    loss.check_row_gradients(args[0], grad_losses, grad_lse, lse, lse_low)
-
-
-def _allocate_backward(*args: Any) -> gradients.Gradients:
-    return gradients.allocate_needed(args[2], *(args[5 + at] for at in _WRT))
-
-
-def rows_backward_kernel(math: RowMath, results: gradients.Gradients, *args: Any) -> None:
-    def sweep(results: gradients.Gradients, *args: Any) -> None:
-        grad_losses, grad_lse, _, lse, lse_low, *head_args = args
-        _head(math, *head_args).gradients(results, RowGrads(grad_losses, grad_lse, lse, lse_low))
-
-    on_scored_tokens(sweep, linear_cross_entropy_rows_backward, results, args, per_token=(0,))
+def _check_backward(needs: int, upstream: RowGrads, call: LMHeadCall) -> None:
+    check(call)
+    cross_entropy.check_row_gradients(upstream, call.x)
 
 
 linear_cross_entropy_rows_backward = Op(
-    f"linear_cross_entropy_rows_backward({loss.ROW_GRADS}, {HEAD_ARGUMENTS}, {SKIP_IGNORED})"
-    " -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    f"linear_cross_entropy_rows_backward({cross_entropy.ROW_GRADS}, {HEAD_ARGUMENTS}, "
+    f"{SKIP_IGNORED}) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    bind=("needs", RowGrads, LMHeadCall),
     check=_check_backward,
-    allocate=_allocate_backward,
-    reference=loss.differentiate_rows(lambda *args: _rows_reference(*args[:-1]), _WRT),
-    kernel=partial(rows_backward_kernel, RowMath()),
+    allocate=allocate_gradients,
+    reference=cross_entropy.differentiate_rows(_rows_reference, _WRT),
+    kernel=partial(lm_head.fill_gradients, BlockMath()),
+    axes=_AXES._replace(gradients=_WRT),
 )
-loss.register_row_formula(linear_cross_entropy_rows, linear_cross_entropy_rows_backward, _WRT)
+cross_entropy.register_row_formula(
+    linear_cross_entropy_rows, linear_cross_entropy_rows_backward, _WRT
+)
 
 
-def _check_total(needs: int, loss_scale: Tensor, z_scale: Tensor, _: float, *args: Any) -> None:
-    check_head(*args)
-    for name, scale in (("loss_scale", loss_scale), ("z_scale", z_scale)):
-        checks.gradient(name, scale, (), args[0])
+def _check_total(needs: int, scales: TotalScales, call: LMHeadCall) -> None:
+    check(call)
+    checks.gradient("loss_scale", scales.loss_scale, (), call.x)
+    checks.gradient("z_scale", scales.z_scale, (), call.x)
 
 
-def _allocate_total(needs: int, *args: Any) -> tuple[Any, ...]:
-    x, weight, _, bias = args[3:7]
-    _, lse, _, predicted = _allocate_rows(*args[3:])
-    return lse.new_empty(()), lse, predicted, *gradients.allocate_needed(needs, x, weight, bias)
+def _allocate_total(needs: int, scales: TotalScales, call: LMHeadCall) -> tuple[Any, ...]:
+    lse = call.target.new_empty(call.target.shape, dtype=compute_dtype(call.x))
+    grads = gradients.allocate_needed(needs, call.x, call.weight, call.bias)
+    return lse.new_empty(()), lse, allocate_predicted(call), *grads
 
 
-def _total_reference(
-    needs: int, loss_scale: Tensor, z_scale: Tensor, lse_square_scale: float, *args: Any
-) -> tuple[Any, ...]:
-    losses, lse, _, predicted = _rows_reference(*args)
-    total = loss.scaled_total(losses, lse, (loss_scale, z_scale), lse_square_scale)
-    return total, lse, predicted, None, None, None
-
-
-def _sweep_total(math: RowMath, results: tuple[Any, ...], *args: Any) -> None:
-    total, lse, predicted, *grads = results
-    _, loss_scale, z_scale, lse_square_scale, *head_args = args
-    stats, scales = (
-        RowStats(torch.empty_like(lse), lse, torch.empty_like(lse)),
-        (loss_scale, z_scale),
-    )
-    _head(math, *head_args).statistics_and_gradients(
-        stats, predicted, HeadGrads(*grads), scales, lse_square_scale
-    )
-    total.copy_(loss.scaled_total(stats.losses, lse, scales, lse_square_scale))
-
-
-def total_kernel(math: RowMath, results: tuple[Any, ...], *args: Any) -> None:
-    sweep = partial(_sweep_total, math)
-    on_scored_tokens(sweep, linear_cross_entropy_total, results, args, per_token=(1, 3))
+def _total_reference(needs: int, scales: TotalScales, call: LMHeadCall) -> tuple[Any, ...]:
+    losses, lse, _, predicted = _rows_reference(call)
+    return scales.total(losses, lse), lse, predicted, None, None, None
 
 
 # Returns the total, then lse, the predictions, and the total's gradients for x, weight and bias.
@@ -182,83 +142,86 @@ linear_cross_entropy_total = Op(
     "linear_cross_entropy_total(int needs, Tensor loss_scale, Tensor z_scale, "
     f"float lse_square_scale, {HEAD_ARGUMENTS}, int predict=0, {SKIP_IGNORED})"
     " -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?, Tensor?)",
+    bind=("needs", TotalScales, LMHeadCall),
     check=_check_total,
-    check_values=lambda *args: _check_values(*args[4:]),
+    check_values=lambda needs, scales, call: check_values(call),
     allocate=_allocate_total,
     reference=_total_reference,
-    kernel=partial(total_kernel, RowMath()),
+    kernel=partial(lm_head.fill_total, BlockMath()),
+    axes=_AXES._replace(results=((), "target", "target"), gradients=_LINEAR),
     public_name=NAME,
 )
+_FOUND_EARLY = linear_cross_entropy_total.positions(_LINEAR)
+_NEVER_EARLY = linear_cross_entropy_total.positions(("ce_weight", "loss_scale", "z_scale"))
 
 
 def _setup_total(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+    _total, lse, predicted, *grads = output
     ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(*(result for result in output[1:] if result is not None))
-    gradients.save_arguments(ctx, (*output[3:], *inputs))
+    ctx.mark_non_differentiable(*(part for part in (lse, predicted, *grads) if part is not None))
+    gradients.save_arguments(ctx, (*grads, *inputs))
 
 
 def _formula_total(ctx: Any, grad: Tensor | None, *_: Any) -> gradients.Gradients:
-    positions = (*(4 + at for at in _WRT), 1, 2)
     if grad is None:
         return gradients.in_positions(ctx, (), ())
-    saved, needs = gradients.saved_arguments(ctx), gradients.needs_of(ctx, positions)
-    ready, args = saved[:3], saved[3:]
-    if torch.is_grad_enabled() or needs & ~(args[0] & 0b111):
-        found = gradients.differentiate(_total_reference, args, positions, needs, (grad,))
-        return gradients.in_positions(ctx, positions, found)
+    grad_x, grad_weight, grad_bias, *args = gradients.saved_arguments(ctx)
+    asked = gradients.as_flags(gradients.needs_of(ctx, _FOUND_EARLY), len(_LINEAR))
+    early = list(zip(asked, (grad_x, grad_weight, grad_bias), strict=True))
+    all_found = all(found is not None for wanted, found in early if wanted)
+    if torch.is_grad_enabled() or not all_found or gradients.needs_of(ctx, _NEVER_EARLY):
+        positions, reference = _FOUND_EARLY + _NEVER_EARLY, linear_cross_entropy_total.decomposed
+        needs = gradients.needs_of(ctx, positions)
+        grads = gradients.differentiate(reference, args, positions, needs, (grad,))
+        return gradients.in_positions(ctx, positions, grads)
     # Inductor scales in place, or fuses the product into whatever reads it.
     scaled = rescale.reference if is_fake(grad) else rescale
-    found = tuple(scaled(ready[bit], grad) if needs >> bit & 1 else None for bit in range(3))
-    return gradients.in_positions(ctx, positions[:3], found)
+    grads = tuple(scaled(found, grad) if wanted else None for wanted, found in early)
+    return gradients.in_positions(ctx, _FOUND_EARLY, grads)
 
 
 linear_cross_entropy_total.register_autograd(_formula_total, setup_context=_setup_total)
 
 
-def loss_lse_and_predictions(
-    x: Tensor,
-    weight: Tensor,
-    target: Tensor,
-    bias: Tensor | None,
-    ce_weight: Tensor | None,
-    ignore_index: int,
-    reduction: str,
-    label_smoothing: float,
-    softcap: float | None,
-    lse_square_scale: float,
-    logit_scale: float,
-    memory_budget: int,
-    predict: bool = False,
-    skip_ignored: bool = False,
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    x, weight, bias = autocast(x), autocast(weight), autocast(bias)
-    ce_weight = loss.widened_class_weight(ce_weight, x)
-    head = (x, weight, target, bias, ce_weight, ignore_index, label_smoothing, softcap)
-    args = (*head, logit_scale, memory_budget, int(predict), skip_ignored)
-    needs = sum(
-        1 << bit
-        for bit, tensor in enumerate((x, weight, bias, ce_weight))
-        if tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+class LMHeadResults(NamedTuple):
+    loss: Tensor
+    # Each token's log-sum-exp, which is 0 where the token is ignored.
+    lse: Tensor
+    predicted: Tensor | None
+
+
+def _trained(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
+
+
+def _finds_gradients_early(call: LMHeadCall, how: Reduction) -> bool:
+    return (
+        how.reduction != "none"
+        and any(map(_trained, (call.x, call.weight, call.bias)))
+        and not _trained(call.ce_weight)
+        # fp16 gradients would underflow, since the loss scale is known only in backward.
+        and call.x.dtype is not torch.float16
+        # Under vmap, requires_grad does not tell whether gradients are wanted.
+        and not in_func_transform()
     )
-    # fp16 gradients would underflow before the loss scale, which comes with backward, is known.
-    # Under vmap, requires_grad does not tell.
-    too_early = x.dtype is torch.float16 or torch._C._are_functorch_transforms_active()
-    if reduction == "none" or not 0 < needs <= 0b111 or too_early:
-        losses, lse, _, predicted = linear_cross_entropy_rows(*args)
-        reduced = loss.reduce_rows(
-            losses, lse, target, ce_weight, ignore_index, reduction, lse_square_scale
-        )
-        return reduced, lse, predicted
-    # The scales read the target and the class weights before the inner op has checked them.
-    linear_cross_entropy_rows.checked(args)
-    scales = loss.reduction_scales(target, ce_weight, ignore_index, reduction, compute_dtype(x))
-    total, lse, predicted, *_ = linear_cross_entropy_total(needs, *scales, lse_square_scale, *args)
-    return total, lse, predicted
 
 
-def _loss(*args: Any) -> Tensor:
-    *head, skip_ignored = args
-    return partial(loss_lse_and_predictions, skip_ignored=skip_ignored)(*head)[0]
+def _evaluate(call: LMHeadCall, how: Reduction) -> LMHeadResults:
+    x, weight, bias = autocast(call.x), autocast(call.weight), autocast(call.bias)
+    ce_weight = widened_class_weight(call.ce_weight, x)
+    call = call._replace(x=x, weight=weight, bias=bias, ce_weight=ce_weight)
+    rows, total, named = linear_cross_entropy_rows, linear_cross_entropy_total, call._asdict()
+    if not _finds_gradients_early(call, how):
+        losses, lse, _, predicted = rows(*rows.in_order(named))
+        loss = reduce_rows(losses, lse, call.target, ce_weight, call.ignore_index, *how)
+        return LMHeadResults(loss, lse, predicted)
+    if ce_weight is not None:
+        # The scales index the class weights, before the inner op could check them.
+        rows.checked(rows.in_order(named))
+    scales = total_scales(how, call.target, ce_weight, call.ignore_index, compute_dtype(x))
+    needs = gradients.as_needs([_trained(x), _trained(weight), _trained(bias)])
+    loss, lse, predicted, *_ = total(*total.in_order({**named, **scales._asdict(), "needs": needs}))
+    return LMHeadResults(loss, lse, predicted)
 
 
 fused_linear_cross_entropy = Composite(
@@ -266,7 +229,33 @@ fused_linear_cross_entropy = Composite(
     'SymInt ignore_index=-100, str reduction="mean", float label_smoothing=0.0, '
     "float? softcap=None, float lse_square_scale=0.0, float logit_scale=1.0, "
     f"SymInt memory_budget={DEFAULT_MEMORY_BUDGET}, {SKIP_IGNORED}) -> Tensor",
-    # The inner ops check the rest, after autocast has had its say on the dtypes.
-    check=lambda *args: loss.check_reduction(args[6], args[9]),
-    body=_loss,
+    bind=(LMHeadCall, Reduction),
+    # The inner ops check the rest, after autocast has cast the dtypes.
+    check=lambda call, how: check_reduction(how),
+    body=lambda call, how: _evaluate(call, how).loss,
 )
+
+
+def loss_lse_and_predictions(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    ce_weight: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    softcap: float | None = None,
+    lse_square_scale: float = 0.0,
+    logit_scale: float = 1.0,
+    memory_budget: int = DEFAULT_MEMORY_BUDGET,
+    predict: bool = False,
+    skip_ignored: bool = False,
+) -> LMHeadResults:
+    """`fused_linear_cross_entropy` with its by-products. `predict` adds the likeliest classes."""
+    tensors = (x, weight, target, bias, ce_weight)
+    options = (ignore_index, reduction, label_smoothing, softcap, lse_square_scale, logit_scale)
+    call, how = fused_linear_cross_entropy.checked(
+        (*tensors, *options, memory_budget, skip_ignored)
+    )
+    return _evaluate(call._replace(predict=int(predict)), how)

@@ -1,4 +1,4 @@
-"""rescale: a tensor times a wider scalar, for the gradients that the loss head finds early.
+"""rescale: a tensor times a wider scalar, for gradients that were found in the forward pass.
 
 `x * factor` would round the factor to x's 16 bits first, and an fp32 copy of dW is too large.
 """
@@ -6,6 +6,7 @@
 from torch import Tensor
 
 from ..core import checks
+from ..core.axes import ELEMENTS, Axes
 from ..core.op import Op
 from ..core.precision import compute_dtype
 
@@ -31,4 +32,5 @@ rescale = Op(
     allocate=lambda x, factor: x.new_empty(x.shape),
     reference=reference,
     kernel=_in_pieces,
+    axes=Axes({"x": ELEMENTS}, results=("x",), may_be_plain=("factor",)),
 )

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from ..core import checks
+from ..core.axes import Axes
 from ..core.gradients import define_backward
 from ..core.op import Op
 from ..core.precision import compute_dtype
+from ..core.signature import Arguments
 from .labels import kept_rows
 
 REDUCTIONS = ("none", "sum", "batchmean", "mean")
@@ -17,7 +19,7 @@ REDUCTIONS = ("none", "sum", "batchmean", "mean")
 def check(p: Tensor, q: Tensor, labels: Tensor | None, reduction: str, ignore_index: int) -> None:
     checks.floating("p", p)
     checks.rank("p", p, 2, "[N, V]")
-    checks.twin("q", q, "p", p)
+    checks.floating_like("q", q, "p", p)
     if labels is not None:
         checks.indices("shift_labels", labels, p)
         checks.shape("shift_labels", labels, p.shape[:1], "the rows of p")
@@ -55,11 +57,20 @@ def reference(
     return distance.sum() / divisor(p, labels, reduction, ignore_index)
 
 
+def axes(arguments: Arguments) -> Axes:
+    return Axes(
+        {"p": ("rows", "columns"), "q": ("rows", "columns"), "shift_labels": ("rows",)},
+        results=("p" if arguments["reduction"] == "none" else (),),
+        may_be_plain=("shift_labels",),
+    )
+
+
 tvd = Op(
     'tvd(Tensor p, Tensor q, Tensor? shift_labels=None, str reduction="batchmean", '
     "SymInt ignore_index=-100) -> Tensor",
     check=check,
     allocate=allocate,
     reference=reference,
+    axes=axes,
 )
 tvd_backward = define_backward(tvd, wrt=("p", "q"), result_shape=result_shape)

@@ -1,5 +1,5 @@
 """Kernels of the losses."""
 
-from . import launchers, tvd
+from . import cross_entropy, lm_head, rescale, tvd
 
-__all__ = ["launchers", "tvd"]
+__all__ = ["cross_entropy", "lm_head", "rescale", "tvd"]

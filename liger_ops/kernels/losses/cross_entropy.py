@@ -7,10 +7,22 @@ The row may be a slab of the classes, from `first_class` on.
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from ..runtime.functions import exp, tanh
-from ..runtime.launch import asserting_kernel
-from ..runtime.rows import prefetch, row_pointers
+from torch_library_defs.core.gradients import Gradients, as_needs
+from torch_library_defs.losses.cross_entropy import (
+    LogitsCall,
+    cross_entropy_rows,
+    cross_entropy_rows_backward,
+)
+from torch_library_defs.losses.cross_entropy_math import LossOptions, RowGrads
+
+from ...backend import kernel_for
+from ...devices import profile_of
+from ..runtime.launch import asserting_kernel, dense
+from ..runtime.math_functions import exp, tanh
+from ..runtime.rows import all_contiguous, as_rows, prefetch, row_pointers
+from . import plans
 
 INFINITY = tl.constexpr(float("inf"))
 
@@ -26,8 +38,8 @@ def _scores(
         z *= slope
     if softcap is not None:
         cap = tl.full((), softcap, ACC)
-        squashed = tanh(z * (1.0 / cap))
-        return cap * squashed, slope * (1.0 - squashed * squashed)
+        tanh_z = tanh(z * (1.0 / cap))
+        return cap * tanh_z, slope * (1.0 - tanh_z * tanh_z)
     else:
         return z, slope
 
@@ -42,7 +54,7 @@ def _body_pointer(X: tl.tuple, row: tl.tensor, T: tl.constexpr, PEEL: tl.constex
 
 @triton.jit
 def body_columns(start: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    """A vector for each lane, so that sums along it stay within a thread."""
+    """One step's columns: a vector for each lane, so that sums along it stay within a thread."""
     return start + tl.arange(0, T.rows)[:, None] * T.piece + tl.arange(0, T.piece)[None, :]
 
 
@@ -112,7 +124,7 @@ def _accumulate(
 
 
 @triton.jit
-def _no_scores(LANES: tl.constexpr, ACC: tl.constexpr) -> tl.tuple:
+def _empty_state(LANES: tl.constexpr, ACC: tl.constexpr) -> tl.tuple:
     return tl.full((LANES,), -INFINITY, ACC), tl.zeros((LANES,), ACC), tl.zeros((LANES,), ACC)
 
 
@@ -130,7 +142,7 @@ def _statistics(
     ACC: tl.constexpr,
 ) -> tl.tuple:
     """The greatest score, the log-sum-exp less that, and the weighted sum of `pivot - score`."""
-    lanes = _no_scores(T.rows, ACC)
+    lanes = _empty_state(T.rows, ACC)
     for start in tl.range(0, tl.where(kept, body, 0), T.rows * T.piece, num_stages=T.stages):
         fetch_ahead(source, start, 1, body, T)
         at = body_columns(start, T)
@@ -162,10 +174,10 @@ def _write_gradient(
     logit_scale: tl.tensor,
     softcap: tl.tensor,
 ) -> None:
-    kept, first_class, target_at, lse, lse_low, mass, hit = row
+    kept, first_class, target_at, lse, lse_low, mass, on_target = row
     logits = tl.load(source + at, mask & kept, other=0.0)
     z, slope = _scores(logits, logit_scale, softcap, lse.dtype)
-    grad = exp(z - lse - lse_low) * mass - tl.where(at == target_at, hit, 0.0)
+    grad = exp(z - lse - lse_low) * mass - tl.where(at == target_at, on_target, 0.0)
     if spread is not None:
         if WEIGHT is None:
             grad -= spread
@@ -175,7 +187,7 @@ def _write_gradient(
 
 
 @asserting_kernel
-def cross_entropy_rows(
+def _rows(
     LOSSES: tl.tensor,
     LSE: tl.tensor,
     LSE_LOW: tl.tensor,
@@ -205,6 +217,7 @@ def cross_entropy_rows(
     for index in range(tl.program_id(0), n_rows, tl.num_programs(0)):
         row = tl.cast(index, tl.int64)
         target, kept, on_target = load_target(TARGET + row, WEIGHT, classes, ignore_index, ACC)
+        # The row is `lead` single elements, `body` elements in whole vectors, and a few more.
         lead = (-(row * T.width) & (T.piece - 1)).to(tl.int32) if PEEL else 0
         body = (T.width - lead) // T.piece * T.piece
         source = _body_pointer(LOGITS, row, T, PEEL)
@@ -248,11 +261,11 @@ def cross_entropy_rows(
             tl.store(LSE_LOW + row, lse_low)
 
         if GRAD_LOGITS is not None:
-            own = row if LOSSES is None else 0
-            grad_loss = tl.load(GRAD_LOSSES + own, kept, other=0.0).to(ACC)
+            grad_at = row if LOSSES is None else 0
+            grad_loss = tl.load(GRAD_LOSSES + grad_at, kept, other=0.0).to(ACC)
             mass = grad_loss * (on_target + on_all)
             if GRAD_LSE is not None:
-                grad_lse = tl.load(GRAD_LSE + own, kept, other=0.0).to(ACC)
+                grad_lse = tl.load(GRAD_LSE + grad_at, kept, other=0.0).to(ACC)
                 if LOSSES is not None:
                     grad_lse *= 2.0 * tl.full((), lse_square_scale, ACC) * lse
                 mass += grad_lse
@@ -277,3 +290,69 @@ def cross_entropy_rows(
                 _write_gradient(
                     result, source, edge, mask, state, WEIGHT, each, logit_scale, softcap
                 )
+
+
+def launch(
+    logits: Tensor,
+    target: Tensor,
+    options: LossOptions,
+    losses: Tensor | None,
+    lse: Tensor,
+    lse_low: Tensor,
+    grad_logits: Tensor | None = None,
+    grad_losses: Tensor | None = None,
+    grad_lse: Tensor | None = None,
+    lse_square_scale: float | None = None,
+    first_class: int = 0,
+) -> None:
+    """The arguments after `options` are the kernel's. `grad_logits` may be `logits` itself."""
+    width, rows, weight = logits.shape[-1], target.numel(), dense(options.class_weight)
+    twice = losses is not None and grad_logits is not None
+    T = plans.softmax(profile_of(logits.device), width, logits.itemsize, twice)
+    source = as_rows(logits)
+    if grad_logits is logits:
+        # A block of the sweep always gives its stride, so that one token compiles no new variant.
+        source = (logits, logits.stride(0))
+    result = source if grad_logits is logits else as_rows(grad_logits)
+    peel = all_contiguous(source, result) and width % T.piece != 0 and width > T.piece
+    weight_sum = None
+    if weight is not None and options.label_smoothing:
+        weight_sum = weight.sum(dtype=lse.dtype)
+    args = (
+        *(losses, lse, lse_low, result, grad_losses, grad_lse, lse_square_scale),
+        *(source, target.contiguous(), weight, weight_sum, rows, options.classes, first_class),
+        options.ignore_index,
+        options.label_smoothing or None,
+        None if options.logit_scale == 1 else options.logit_scale,
+        options.softcap,
+    )
+    _rows(logits.device, rows, args, T, peel)
+
+
+def launch_backward(
+    result: Tensor,
+    logits: Tensor,
+    target: Tensor,
+    upstream: RowGrads,
+    options: LossOptions,
+    first_class: int = 0,
+) -> None:
+    stats = (None, upstream.lse.contiguous(), upstream.lse_low.contiguous())
+    grads = (upstream.grad_losses.contiguous(), dense(upstream.grad_lse))
+    launch(logits, target, options, *stats, result, *grads, first_class=first_class)
+
+
+@kernel_for(cross_entropy_rows)
+def forward(stats: tuple[Tensor, Tensor, Tensor], call: LogitsCall) -> None:
+    launch(call.logits, call.target, call.options, *stats)
+
+
+@kernel_for(cross_entropy_rows_backward)
+def backward(results: Gradients, needs: int, upstream: RowGrads, call: LogitsCall) -> None:
+    grad_logits, grad_weight = results
+    if grad_logits is not None:
+        launch_backward(grad_logits, call.logits, call.target, upstream, call.options)
+    if grad_weight is not None:
+        # Class weights are almost never trained; the reference supplies their gradient.
+        portable = cross_entropy_rows_backward.portable_kernel
+        portable((None, grad_weight), as_needs((False, True)), upstream, call)

@@ -1,20 +1,26 @@
-"""The loss head's gradient in one pass over the logits, rather than two.
+"""The fused cross entropy's statistics and gradient in one pass over the logits, not two.
 
 A softmax cannot be written until its sum is known. But the block only goes on into GEMMs, so it may
 hold `exp(score - pivot)` and leave a scale for each row to the much smaller matrices on their other
 side. The pivot is the target's score, and bf16 has the range of fp32.
 
 A score more than LIMIT above the pivot would overflow later on, and its logit is about to be
-overwritten. It is stored as minus that logit, which no exponential can be mistaken for, and the row
-is then passed over again.
+overwritten. That logit is stored negated, which no exponential can be mistaken for, and the row is
+then passed over again.
 """
 
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from ..runtime.functions import exp
-from ..runtime.launch import asserting_kernel
+from torch_library_defs.losses.cross_entropy_math import LossOptions, RowStats, TotalScales
+
+from ...devices import profile_of
+from ..runtime.launch import asserting_kernel, dense
+from ..runtime.math_functions import exp
 from ..runtime.rows import row_pointers
+from . import plans
 from .cross_entropy import INFINITY, body_columns, fetch_ahead, load_target
 
 LIMIT = tl.constexpr(40.0)
@@ -38,7 +44,7 @@ def _load(
 
 
 @asserting_kernel
-def cross_entropy_rows(
+def _rows(
     LOSSES: tl.tensor,
     LSE: tl.tensor,
     LSE_LOW: tl.tensor,
@@ -63,7 +69,7 @@ def cross_entropy_rows(
         score = tl.load(block + target_at, kept, other=0.0).to(ACC) * scale
         pivot = score
         if score < -LIMIT:
-            # A logit LIMIT above this one might be negative, and could not be stored as its minus.
+            # A logit LIMIT above this one might be negative, so negating it would not mark it.
             greatest = zeros - INFINITY
             for start in range(0, T.width, STEP):
                 logits = _load(block, body_columns(start, T), kept, -INFINITY, T)
@@ -101,11 +107,29 @@ def cross_entropy_rows(
         # The target's probability less 1 is minus the sum of the others'.
         tl.store(block + target_at, -others, kept)
         total = others + exp(score - pivot - shift)
-        rise = shift + tl.log(total)
-        lse = pivot + rise
-        tl.store(LOSSES + row, tl.where(kept, weight * (pivot - score + rise), 0.0))
+        above_pivot = shift + tl.log(total)
+        lse = pivot + above_pivot
+        tl.store(LOSSES + row, tl.where(kept, weight * (pivot - score + above_pivot), 0.0))
         tl.store(LSE + row, lse)
         tl.store(LSE_LOW + row, pivot - lse + shift + tl.log(total))
         tl.store(
             ROW_SCALES + row, tl.where(kept, tl.load(LOSS_SCALE) * weight * scale / total, 0.0)
         )
+
+
+def covers(logits: Tensor, options: LossOptions, scales: TotalScales) -> bool:
+    """Whether the kernel computes this loss. fp16 lacks the range for the exponentials."""
+    plain = not (scales.lse_square_scale or options.label_smoothing) and options.softcap is None
+    return plain and options.logit_scale > 0 and logits.dtype is not torch.float16
+
+
+def launch(
+    stats: RowStats, logits: Tensor, target: Tensor, options: LossOptions, loss_scale: Tensor
+) -> Tensor:
+    """Returns the factors that turn the overwritten logits' rows into their gradient."""
+    (rows, width), row_scales = logits.shape, torch.empty_like(stats.lse)
+    T = plans.softmax(profile_of(logits.device), width, logits.itemsize, True)
+    labels = (target.contiguous(), dense(options.class_weight), rows, options.ignore_index)
+    operands = (*stats, row_scales, loss_scale, (logits, logits.stride(0)))
+    _rows(logits.device, rows, (*operands, *labels, float(options.logit_scale)), T)
+    return row_scales

@@ -12,7 +12,7 @@ from torch_library_defs.core.precision import compute_dtype
 
 from ...backend import kernel_for
 from ...devices import profile_of
-from ..runtime import planning
+from ..runtime.elementwise import plan_blocks
 from ..runtime.launch import TRITON_DTYPES, dense, kernel
 from ..runtime.partial_sums import PartialSums
 from ..runtime.rows import (
@@ -28,7 +28,7 @@ from ..runtime.rows import (
 
 
 @triton.jit
-def _kept_part(block: tl.tuple, LABELS: tl.tensor, ignore_index: tl.tensor) -> tl.tuple:
+def _without_ignored_rows(block: tl.tuple, LABELS: tl.tensor, ignore_index: tl.tensor) -> tl.tuple:
     rows, live, start = block
     if LABELS is not None:
         live &= tl.load(LABELS + rows, live) != ignore_index
@@ -36,7 +36,7 @@ def _kept_part(block: tl.tuple, LABELS: tl.tensor, ignore_index: tl.tensor) -> t
 
 
 @triton.jit
-def _half_over(DIVISOR: tl.tensor, divisor: tl.tensor, ACC: tl.constexpr) -> tl.tensor:
+def _half_over_divisor(DIVISOR: tl.tensor, divisor: tl.tensor, ACC: tl.constexpr) -> tl.tensor:
     if DIVISOR is None:
         return 0.5 / tl.full((), divisor, ACC)
     else:
@@ -60,14 +60,16 @@ def _forward(
     total = tl.zeros((T.rows, T.piece), ACC)
     for tile in range(tl.program_id(0), block_count(n_rows, T), tl.num_programs(0)):
         block = locate_block(tile, n_rows, T)
-        kept = _kept_part(block, LABELS, ignore_index)
+        kept = _without_ignored_rows(block, LABELS, ignore_index)
         gap = tl.abs(load_block(P, kept, T, ACC) - load_block(Q, kept, T, ACC))
         if DISTANCES is None:
             total += gap
         else:
             store_block(DISTANCES, block, 0.5 * gap, T)
     if DISTANCES is None:
-        tl.store(PARTIALS + tl.program_id(0), tl.sum(total) * _half_over(DIVISOR, divisor, ACC))
+        tl.store(
+            PARTIALS + tl.program_id(0), tl.sum(total) * _half_over_divisor(DIVISOR, divisor, ACC)
+        )
 
 
 @kernel
@@ -88,10 +90,10 @@ def _backward(
 ) -> None:
     for tile in range(tl.program_id(0), block_count(n_rows, T), tl.num_programs(0)):
         block = locate_block(tile, n_rows, T)
-        kept = _kept_part(block, LABELS, ignore_index)
+        kept = _without_ignored_rows(block, LABELS, ignore_index)
         p, q = load_block(P, kept, T, ACC), load_block(Q, kept, T, ACC)
         if GRAD_EACH is None:
-            size = tl.load(GRAD_TOTAL).to(ACC) * _half_over(DIVISOR, divisor, ACC)
+            size = tl.load(GRAD_TOTAL).to(ACC) * _half_over_divisor(DIVISOR, divisor, ACC)
         else:
             size = 0.5 * load_block(GRAD_EACH, kept, T, ACC)
         grad = tl.where(p > q, size, tl.where(p < q, -size, 0.0))
@@ -124,7 +126,7 @@ def forward(result: Tensor, p: Tensor, *rest: Any) -> None:
         return
     width, rows, shared = _arguments(None, p, *rest)
     summed = result.dim() == 0
-    T = planning.blocks(profile_of(p.device), width, p.itemsize, summed)
+    T = plan_blocks(profile_of(p.device), width, p.itemsize, summed)
     tiles = block_tiles(rows, T)
     partials = PartialSums(result if summed else None, None, T, tiles, result.dtype)
     args = (None if summed else (result,), partials.scratch, *shared)
@@ -139,6 +141,6 @@ def backward(
         return
     each, total = (None, grad) if grad.dim() == 0 else (as_rows(grad), None)
     width, rows, shared = _arguments(each, p, q, *rest)
-    T = planning.blocks(profile_of(p.device), width, p.itemsize)
+    T = plan_blocks(profile_of(p.device), width, p.itemsize)
     args = (*map(as_rows, results), each, total, *shared)
     _backward(p.device, block_tiles(rows, T), args, T, TRITON_DTYPES[compute_dtype(p, q)])

@@ -1,8 +1,8 @@
 """Backward kernels of the norms. They recompute the row statistics, which costs no traffic.
 
 Each program sums the parameters' gradients over its rows into its own row of PARTIALS: the weight's
-from column W_AT and the bias's from B_AT, where those are not -1. GH, the gradient that reaches
-the input by way of the residual stream, is added to DX.
+from column W_AT and the bias's from B_AT, where those are not -1. G is the result's gradient. GH,
+the gradient that reaches the input by way of the residual stream, is added to DX.
 """
 
 import triton
@@ -92,12 +92,12 @@ def held(
             _prefetch_row(GH, tile + step, n_rows, T)
         if not MEAN_AHEAD:
             mean = _row_means(X, rows, live, T, ACC)
-        xs, grads, passed = (), (), ()
+        xs, grads, grads_h = (), (), ()
         for i in tl.static_range(T.pieces):
             xs += (load_block(X, (rows, live, i * T.piece), T, ACC),)
             grads += (load_block(G, (rows, live, i * T.piece), T, ACC),)
             if GH is not None and not T.reread:
-                passed += (load_block(GH, (rows, live, i * T.piece), T, ACC),)
+                grads_h += (load_block(GH, (rows, live, i * T.piece), T, ACC),)
         terms = None
         for i in tl.static_range(T.pieces):
             x = math.centered(xs[i], mean, i * T.piece, T, KIND)
@@ -108,7 +108,7 @@ def held(
                 own += (load_block(X, (later, later < n_rows, i * T.piece), T, ACC),)
             terms = math.add_each(terms, own)
         sums = math.sum_each(terms)
-        c = math.backward_coefficients(sums, live, powers, epsilon, T, KIND)
+        factors = math.backward_factors(sums, live, powers, epsilon, T, KIND)
         # The compiler merges repeated loads of a row, and so holds it, unless a barrier parts them.
         if T.reread:
             tl.debug_barrier()
@@ -121,16 +121,18 @@ def held(
                 scale = math.load_scale(W, offset, i * T.piece, T, KIND, ACC)
             x = math.centered(x, mean, i * T.piece, T, KIND)
             if DX is not None:
-                dx = math.input_gradient(x, grad, scale, c, KIND)
+                dx = math.input_gradient(x, grad, scale, factors, KIND)
                 if GH is not None:
                     dx += (
-                        load_block(GH, (rows, live, i * T.piece), T, ACC) if T.reread else passed[i]
+                        load_block(GH, (rows, live, i * T.piece), T, ACC)
+                        if T.reread
+                        else grads_h[i]
                     )
                 store_block(DX, (rows, live, i * T.piece), dx, T)
-            of_weight += (grad * (x * c[0]),)
+            of_weight += (grad * (x * factors[0]),)
             of_bias += (grad,)
         if KIND == "poly":
-            poly_sums = math.add_each(poly_sums, c[6:])
+            poly_sums = math.add_each(poly_sums, factors[6:])
         else:
             weight_sums = math.add_each(weight_sums, of_weight)
             bias_sums = math.add_each(bias_sums, of_bias)
@@ -188,7 +190,7 @@ def streamed(
             scale = math.load_scale(W, offset, start, T, KIND, ACC)
             terms = math.add_each(terms, math.backward_terms(x, grad, scale, KIND))
         sums = math.sum_each(terms)
-        c = math.backward_coefficients(sums, live, powers, epsilon, T, KIND)
+        factors = math.backward_factors(sums, live, powers, epsilon, T, KIND)
         for i in tl.range(T.pieces, num_stages=T.stages):
             # Backwards, since the end of the row is the likeliest part to be in cache still.
             block = (rows, live, (T.pieces - 1 - i) * T.piece)
@@ -196,17 +198,17 @@ def streamed(
             grad = load_block(G, block, T, ACC)
             if DX is not None:
                 scale = math.load_scale(W, offset, block[2], T, KIND, ACC)
-                dx = math.input_gradient(x, grad, scale, c, KIND)
+                dx = math.input_gradient(x, grad, scale, factors, KIND)
                 if GH is not None:
                     dx += load_block(GH, block, T, ACC)
                 store_block(DX, block, dx, T)
             if KIND != "poly" and W_AT >= 0:
-                of_weight = grad * (x * c[0])
+                of_weight = grad * (x * factors[0])
                 store_column_sums(PARTIAL + W_AT, of_weight, block[2], T.width, tile != program)
             if KIND != "poly" and B_AT >= 0:
                 store_column_sums(PARTIAL + B_AT, grad, block[2], T.width, tile != program)
         if KIND == "poly":
-            poly_sums = math.add_each(poly_sums, c[6:])
+            poly_sums = math.add_each(poly_sums, factors[6:])
         # The next tile's threads may read sums that other threads wrote.
         tl.debug_barrier()
     if KIND == "poly" and PARTIALS is not None:

@@ -24,7 +24,7 @@ def _load_input(
 @triton.jit
 def _output(
     x: tl.tensor,
-    c: tl.tuple,
+    factors: tl.tuple,
     start: tl.tensor,
     W: tl.tensor,
     B: tl.tensor,
@@ -35,9 +35,12 @@ def _output(
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
     if KIND == "poly":
-        y = x * (c[0] + x * (c[1] + x * c[2])) + tl.load(B).to(x.dtype)
+        of_x, of_square, of_cube = factors
+        y = x * (of_x + x * (of_square + x * of_cube)) + tl.load(B).to(x.dtype)
     else:
-        y = math.scaled(x, c[0], math.load_scale(W, offset, start, T, KIND, x.dtype), ROUND, DTYPE)
+        y = math.scaled(
+            x, factors[0], math.load_scale(W, offset, start, T, KIND, x.dtype), ROUND, DTYPE
+        )
         if B is not None:
             y += math.load_channels(B, start, T, x.dtype)
     return y
@@ -76,10 +79,10 @@ def held(
         for i in tl.static_range(T.pieces):
             x = math.centered(xs[i], mean, i * T.piece, T, KIND)
             terms = math.add_each(terms, math.forward_terms(x, KIND))
-        c = math.forward_coefficients(math.sum_each(terms), live, powers, epsilon, T, KIND)
+        factors = math.forward_factors(math.sum_each(terms), live, powers, epsilon, T, KIND)
         for i in tl.static_range(T.pieces):
             x = math.centered(xs[i], mean, i * T.piece, T, KIND)
-            y = _output(x, c, i * T.piece, W, B, offset, T, KIND, ROUND, DTYPE)
+            y = _output(x, factors, i * T.piece, W, B, offset, T, KIND, ROUND, DTYPE)
             store_block(Y, (rows, live, i * T.piece), y, T)
 
 
@@ -115,7 +118,7 @@ def streamed(
             x = _load_input(X, R, H, (rows, live, start), T, ACC)
             x = math.centered(x, mean, start, T, KIND)
             terms = math.add_each(terms, math.forward_terms(x, KIND))
-        c = math.forward_coefficients(math.sum_each(terms), live, powers, epsilon, T, KIND)
+        factors = math.forward_factors(math.sum_each(terms), live, powers, epsilon, T, KIND)
         for i in range(T.pieces):
             # Backwards, since the end of the row is the likeliest part to be in cache still.
             block = (rows, live, (T.pieces - 1 - i) * T.piece)
@@ -123,4 +126,6 @@ def streamed(
             if R is not None:
                 store_block(H, block, x, T)
             x = math.centered(x, mean, block[2], T, KIND)
-            store_block(Y, block, _output(x, c, block[2], W, B, offset, T, KIND, ROUND, DTYPE), T)
+            store_block(
+                Y, block, _output(x, factors, block[2], W, B, offset, T, KIND, ROUND, DTYPE), T
+            )

@@ -9,12 +9,12 @@ from torch_library_defs.core.precision import compute_dtype
 
 from ...backend import kernel_for
 from ...devices import DeviceProfile, profile_of
-from ..runtime import planning
 from ..runtime.launch import TRITON_DTYPES, dense
 from ..runtime.partial_sums import PartialSums
 from ..runtime.rows import as_rows
 from . import backward as norm_backward
 from . import forward as norm_forward
+from . import plans
 
 
 def backward_dtype(profile: DeviceProfile, width: int, *tensors: Tensor | None) -> torch.dtype:
@@ -39,7 +39,7 @@ def _forward(
         return
     width, device, wide = x.shape[-1], x.device, compute_dtype(x, residual, weight, bias)
     rows = elements // width
-    T = planning.norm_forward(profile_of(device), width, x.itemsize)
+    T = plans.forward(profile_of(device), width, x.itemsize)
     operands = ((y,), as_rows(h), as_rows(x), as_rows(residual), dense(weight), dense(bias))
     kernel = norm_forward.streamed if T.stream else norm_forward.held
     args = (*operands, rows, eps, offset or None)
@@ -56,9 +56,10 @@ def _backward(
     offset: float = 0.0,
     grad_h: Tensor | None = None,
 ) -> None:
+    # rms_norm has no bias.
     grad_x, grad_weight, grad_bias = (*results, None)[:3]
     if x.numel() == 0:
-        for result in results[1:]:
+        for result in (grad_weight, grad_bias):
             if result is not None:
                 result.zero_()
         return
@@ -70,7 +71,7 @@ def _backward(
     inputs = 2 + (grad_h is not None)
     sums = 0 if kind == "poly" else (grad_weight is not None) + (grad_bias is not None)
     itemsize = 8 if wide.itemsize == 8 else max(x.itemsize, grad.itemsize)
-    T = planning.norm_backward(profile, width, itemsize, inputs, sums)
+    T = plans.backward(profile, width, itemsize, inputs, sums)
     tiles = T.row_tiles(rows)
     partials = PartialSums(grad_weight, grad_bias, T, tiles, wide)
     operands = (as_rows(grad_x), partials.scratch, as_rows(grad), as_rows(grad_h), as_rows(x))

@@ -1,6 +1,6 @@
 """The arithmetic of the three norms, on one piece of some rows.
 
-Every norm sums a few terms along each row, turns the sums into coefficients, and applies those to
+Every norm sums a few terms along each row, turns the sums into factors, and applies those to
 each element. KIND is "rms", "layer" (whose x arrives centred) or "poly".
 """
 
@@ -23,7 +23,7 @@ def repeated(value: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def add_each(totals: tl.tuple, terms: tl.tuple) -> tl.tuple:
-    """None stands for zeros. Not (): Triton 3.6 takes `((), (a, b))` for `((a,), (b,))`."""
+    """None stands for zeros, since Triton 3.6 misreads `((), (a, b))` as `((a,), (b,))`."""
     if totals is None:
         return terms
     else:
@@ -51,7 +51,7 @@ def _sum_four(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tupl
 
 @triton.jit
 def sum_each(terms: tl.tuple) -> tl.tuple:
-    """Along rows. Terms are joined so that they share one exchange between warps."""
+    """Sums each term along its rows. They are joined, to share one exchange between warps."""
     if len(terms) == 1:
         return (tl.sum(terms[0], 1, keep_dims=True),)
     elif len(terms) == 2:
@@ -136,7 +136,7 @@ def forward_terms(x: tl.tensor, KIND: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def forward_coefficients(
+def forward_factors(
     sums: tl.tuple,
     live: tl.tensor,
     powers: tl.tuple,
@@ -144,6 +144,7 @@ def forward_coefficients(
     T: tl.constexpr,
     KIND: tl.constexpr,
 ) -> tl.tuple:
+    """Each row's inverse RMS. For poly, that of each power, times the power's weight."""
     found = ()
     for index in tl.static_range(len(sums)):
         value = inverse_rms(sums[index], live, eps, T.width)
@@ -175,7 +176,7 @@ def backward_terms(x: tl.tensor, grad: tl.tensor, scale: tl.tensor, KIND: tl.con
 
 
 @triton.jit
-def backward_coefficients(
+def backward_factors(
     sums: tl.tuple,
     live: tl.tensor,
     powers: tl.tuple,
@@ -183,16 +184,19 @@ def backward_coefficients(
     T: tl.constexpr,
     KIND: tl.constexpr,
 ) -> tl.tuple:
-    """For poly_norm, the last four are the rows' gradients of the three weights and the bias."""
+    """What `input_gradient` needs of each row. For rms and layer, the first is its inverse RMS.
+
+    For poly, they are two for each power, then the row's gradients of the weights and the bias.
+    """
     if KIND == "poly":
-        factors, of_weights = (), ()
+        of_powers, of_weights = (), ()
         for index in tl.static_range(3):
             inverse = inverse_rms(sums[index], live, eps, T.width)
             of_weight = inverse * sums[3 + index]
             direct = inverse * powers[index] * (index + 1)
-            factors += (direct, direct * (inverse * of_weight * (1.0 / T.width)))
+            of_powers += (direct, direct * (inverse * of_weight * (1.0 / T.width)))
             of_weights = (of_weight,) + of_weights
-        return factors + of_weights + (sums[6],)
+        return of_powers + of_weights + (sums[6],)
     else:
         inverse = inverse_rms(sums[0], live, eps, T.width)
         along_row = inverse * sums[1] * (1.0 / T.width)
@@ -201,12 +205,16 @@ def backward_coefficients(
 
 @triton.jit
 def input_gradient(
-    x: tl.tensor, grad: tl.tensor, scale: tl.tensor, c: tl.tuple, KIND: tl.constexpr
+    x: tl.tensor, grad: tl.tensor, scale: tl.tensor, factors: tl.tuple, KIND: tl.constexpr
 ) -> tl.tensor:
     if KIND == "poly":
+        direct_1, via_rms_1, direct_2, via_rms_2, direct_3, via_rms_3 = factors[:6]
         square = x * x
-        return grad * (c[0] + x * (c[2] + x * c[4])) - x * (c[1] + square * (c[3] + square * c[5]))
-    elif KIND == "layer":
-        return (grad * scale - x * c[0] * c[1] - c[2]) * c[0]
+        direct = grad * (direct_1 + x * (direct_2 + x * direct_3))
+        return direct - x * (via_rms_1 + square * (via_rms_2 + square * via_rms_3))
     else:
-        return (grad * scale - x * c[0] * c[1]) * c[0]
+        inverse, along_row, mean_grad = factors
+        if KIND == "layer":
+            return (grad * scale - x * inverse * along_row - mean_grad) * inverse
+        else:
+            return (grad * scale - x * inverse * along_row) * inverse

@@ -18,13 +18,12 @@ from ...backend import kernel_for
 from ...devices import profile_of
 from ..norms import launchers as norms
 from ..norms import norm_math
-from ..runtime import planning
 from ..runtime.launch import TRITON_DTYPES, dense, kernel
 from ..runtime.partial_sums import PartialSums
-from ..runtime.tiling import Tiling, head_groups
-from . import head_parts, rotary_math
-from . import rope as rotary
-from .rope import HeadResults, as_heads, as_table
+from ..runtime.tiling import Tiling
+from . import plans, rotary_math, whole_head
+from .plans import head_groups
+from .rope import HeadResults, as_heads, as_table, fill_table_gradients, rest_piece, rope
 from .rotary_math import Rotation
 
 
@@ -54,18 +53,18 @@ def _forward_heads(
     COS, SIN, seq, eps = shared
     for tile in range(first_tile, tl.cdiv(n_rows, T.rows), tl.num_programs(0)):
         place, live = rotary_math.locate_heads(tile, n_rows, seq, HEADS, T)
-        heads = head_parts.load_group(X, place, live, HEADS, T, R, ACC)
-        angles = head_parts.load_angles(COS, SIN, place, live, T, R, ACC)
-        scales = head_parts.load_scales(W, offset, T, R, ACC)
+        heads = whole_head.load_group(X, place, live, HEADS, T, R, ACC)
+        angles = whole_head.load_angles(COS, SIN, place, live, T, R, ACC)
+        scales = whole_head.load_scales(W, offset, T, R, ACC)
         for member in tl.static_range(HEADS.group):
             xs, exists = heads[member], rotary_math.member_live(place, live, member, HEADS)
-            squares = head_parts.row_sums([norm_math.forward_terms(x, "rms") for x in xs])[0]
+            squares = whole_head.row_sums([norm_math.forward_terms(x, "rms") for x in xs])[0]
             inverse = norm_math.inverse_rms(squares, exists, eps, T.width)
             ys = ()
             for i in tl.static_range(len(xs)):
                 ys += (norm_math.scaled(xs[i], inverse, scales[i], ROUND, X[0].dtype.element_ty),)
-            ys = head_parts.rotated(ys, angles, False)
-            head_parts.store(rotary_math.head_pointers(OUT, place, member), exists, ys, T, R)
+            ys = whole_head.rotated(ys, angles, False)
+            whole_head.store(rotary_math.head_pointers(OUT, place, member), exists, ys, T, R)
 
 
 @kernel
@@ -115,32 +114,32 @@ def _backward_heads(
     PARTIAL_WIDTH: tl.constexpr,
 ) -> None:
     COS, SIN, seq, eps = shared
-    scales = head_parts.load_scales(W, offset, T, R, ACC)
-    weight_sums = head_parts.zeros(T, R, ACC)
+    scales = whole_head.load_scales(W, offset, T, R, ACC)
+    weight_sums = whole_head.zeros(T, R, ACC)
     tiles = tl.cdiv(n_rows, T.rows)
     for tile in tl.range(first_tile, tiles, tl.num_programs(0), num_stages=T.stages):
         place, live = rotary_math.locate_heads(tile, n_rows, seq, HEADS, T)
-        heads = head_parts.load_group(X, place, live, HEADS, T, R, ACC)
-        upstream = head_parts.load_group(G, place, live, HEADS, T, R, ACC)
-        angles = head_parts.load_angles(COS, SIN, place, live, T, R, ACC)
+        heads = whole_head.load_group(X, place, live, HEADS, T, R, ACC)
+        upstream = whole_head.load_group(G, place, live, HEADS, T, R, ACC)
+        angles = whole_head.load_angles(COS, SIN, place, live, T, R, ACC)
         for member in tl.static_range(HEADS.group):
             xs, exists = heads[member], rotary_math.member_live(place, live, member, HEADS)
-            grads = head_parts.rotated(upstream[member], angles, True)
+            grads = whole_head.rotated(upstream[member], angles, True)
             terms = ()
             for i in tl.static_range(len(xs)):
                 terms += (norm_math.backward_terms(xs[i], grads[i], scales[i], "rms"),)
-            sums = head_parts.row_sums(terms)
-            c = norm_math.backward_coefficients(sums, exists, None, eps, T, "rms")
+            sums = whole_head.row_sums(terms)
+            factors = norm_math.backward_factors(sums, exists, None, eps, T, "rms")
             dxs, of_weight = (), ()
             for i in tl.static_range(len(xs)):
-                dxs += (norm_math.input_gradient(xs[i], grads[i], scales[i], c, "rms"),)
-                of_weight += (grads[i] * (xs[i] * c[0]),)
+                dxs += (norm_math.input_gradient(xs[i], grads[i], scales[i], factors, "rms"),)
+                of_weight += (grads[i] * (xs[i] * factors[0]),)
             if DX is not None:
-                head_parts.store(rotary_math.head_pointers(DX, place, member), exists, dxs, T, R)
+                whole_head.store(rotary_math.head_pointers(DX, place, member), exists, dxs, T, R)
             weight_sums = norm_math.add_each(weight_sums, of_weight)
     if AT >= 0:
         PARTIAL = PARTIALS + tl.program_id(0).to(tl.int64) * PARTIAL_WIDTH + AT
-        head_parts.store_sums(PARTIAL, weight_sums, T, R)
+        whole_head.store_sums(PARTIAL, weight_sums, T, R)
 
 
 @kernel
@@ -200,8 +199,9 @@ class _Call:
         head_size, pairs, profile = q.shape[3], cos.shape[-1] // 2, profile_of(q.device)
         self.sides = ((q, q_weight), (k, k_weight))
         self.norm_options, self.heads_dim = (eps, offset, casting_mode), heads_dim
+        self.casting_mode = casting_mode
         self.tables = (cos, sin, heads_dim, False)
-        self.fits = head_size <= planning.widest_head(profile) and q.numel() > 0 and k.numel() > 0
+        self.fits = head_size <= plans.widest_head(profile) and q.numel() > 0 and k.numel() > 0
         if not self.fits:
             return
         self.T = T = plan(profile, head_size, pairs, q.itemsize)
@@ -213,48 +213,51 @@ class _Call:
         inputs = (as_heads(q, heads_dim), as_heads(k, heads_dim), dense(q_weight), dense(k_weight))
         scalars = (*rows, seq, eps, offset or None)
         self.args = (*inputs, as_table(cos), as_table(sin), *scalars)
-        rotation = Rotation(pairs, rest=rotary.rest_piece(q, pairs))
+        rotation = Rotation(pairs, rest=rest_piece(q, pairs))
         self.constants = (rotation, *heads, TRITON_DTYPES[self.wide])
 
 
 @kernel_for(defs.qk_norm_rope.qk_norm_rope)
 def forward(results: tuple[Tensor, Tensor], *args: Any) -> None:
-    call = _Call(planning.rotary_norm_forward, *args)
+    call = _Call(plans.norm_forward, *args)
     if not call.fits:
         normed = [result.new_empty(result.shape) for result in results]
         for y, side in zip(normed, call.sides, strict=True):
             norms.rms_norm(y, *side, *call.norm_options)
-        rotary.rope(results, False, *normed, *call.tables)
+        rope(results, False, *normed, *call.tables)
         return
-    outputs, round_first = HeadResults(results, call.heads_dim), call.norm_options[2] == "llama"
+    outputs, round_first = HeadResults(results, call.heads_dim), call.casting_mode == "llama"
     kernel_args = (*outputs.operands, *call.args)
     _forward(results[0].device, call.tiles, kernel_args, call.T, *call.constants, round_first)
     outputs.finish()
 
 
-def _backward_in_two_steps(results: Gradients, grads: tuple[Tensor, ...], call: _Call) -> None:
-    unturned = [grad.new_empty(grad.shape, dtype=compute_dtype(grad)) for grad in grads]
-    rotary.rope(unturned, True, *grads, *call.tables)
+def _backward_in_two_steps(
+    of_heads: Gradients, of_weights: Gradients, grads: tuple[Tensor, ...], call: _Call
+) -> None:
+    of_normed = [grad.new_empty(grad.shape, dtype=compute_dtype(grad)) for grad in grads]
+    rope(of_normed, True, *grads, *call.tables)
     for side, (x, weight) in enumerate(call.sides):
-        result = results[side]
+        result = of_heads[side]
         grad_x = None if result is None else result.new_empty(result.shape)
-        found = (grad_x, results[2 + side])
-        norms.rms_norm_backward(found, unturned[side], 0, x, weight, *call.norm_options)
+        found = (grad_x, of_weights[side])
+        norms.rms_norm_backward(found, of_normed[side], 0, x, weight, *call.norm_options)
         if result is not None and grad_x is not None:
             result.copy_(grad_x)
 
 
 @kernel_for(defs.qk_norm_rope.qk_norm_rope_backward)
 def backward(results: Gradients, grad_q: Tensor, grad_k: Tensor, needs: int, *args: Any) -> None:
-    op, call = defs.qk_norm_rope.qk_norm_rope_backward, _Call(planning.rotary_norm_backward, *args)
-    rotary.fill_table_gradients(op, 4, results, grad_q, grad_k, needs, *args)
-    if not needs & 0b1111:
+    op, call = defs.qk_norm_rope.qk_norm_rope_backward, _Call(plans.norm_backward, *args)
+    dq, dk, of_q_weight, of_k_weight, *of_tables = results
+    fill_table_gradients(op, results, of_tables, (grad_q, grad_k), *args)
+    if dq is None and dk is None and of_q_weight is None and of_k_weight is None:
         return
     if not call.fits:
-        _backward_in_two_steps(results, (grad_q, grad_k), call)
+        _backward_in_two_steps((dq, dk), (of_q_weight, of_k_weight), (grad_q, grad_k), call)
         return
-    T, tiles, outputs = call.T, call.tiles, HeadResults(results[:2], call.heads_dim)
-    partials = PartialSums(results[2], results[3], T, tiles, call.wide)
+    T, tiles, outputs = call.T, call.tiles, HeadResults((dq, dk), call.heads_dim)
+    partials = PartialSums(of_q_weight, of_k_weight, T, tiles, call.wide)
     grads = (as_heads(grad_q, call.heads_dim), as_heads(grad_k, call.heads_dim))
     kernel_args = (*outputs.operands, partials.scratch, *grads, *call.args)
     constants = (*call.constants, *partials.columns)

@@ -14,17 +14,19 @@ import triton.language as tl
 from torch import Tensor
 
 import torch_library_defs as defs
-from torch_library_defs.core.gradients import Gradients
+from torch_library_defs.core.gradients import Gradients, as_needs
 from torch_library_defs.core.op import Op
 from torch_library_defs.core.precision import compute_dtype
+from torch_library_defs.rotary import Pair
 
 from ...backend import kernel_for
 from ...devices import profile_of
-from ..runtime import planning
 from ..runtime.launch import TRITON_DTYPES, kernel
 from ..runtime.rows import Operand
-from ..runtime.tiling import head_groups, next_power_of_2
+from ..runtime.tiling import next_power_of_2
+from . import plans
 from . import rotary_math as math
+from .plans import head_groups
 from .rotary_math import Rotation
 
 
@@ -104,7 +106,7 @@ def _rotate(
 
 @lru_cache(maxsize=1024)
 def _strides(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, ...]:
-    """Four, with 0 for a size of 1, which broadcasts it and keeps it out of the alignment."""
+    """Four strides. A size of 1 gets 0, which broadcasts it and does not spoil the alignment."""
     own = (stride * (size != 1) for size, stride in zip(shape, strides, strict=True))
     return (0, 0, *own)[-4:]
 
@@ -130,7 +132,7 @@ def as_table(table: Tensor) -> Operand:
 
 
 class HeadResults:
-    """Results for q and k as operands. A kernel needs adjacent columns; `finish` mends the rest."""
+    """Results for q and k as operands. `finish` copies back any that lack adjacent columns."""
 
     def __init__(self, results: Sequence[Tensor | None], heads_dim: int) -> None:
         self.results = results
@@ -143,8 +145,9 @@ class HeadResults:
 
 
 def rest_piece(q: Tensor, pairs: int) -> int:
+    """The width of the tile for the channels that pass through, or 0 if there are none."""
     rest = q.shape[3] - 2 * pairs
-    return rest and min(next_power_of_2(rest), planning.widest_head(profile_of(q.device)))
+    return rest and min(next_power_of_2(rest), plans.widest_head(profile_of(q.device)))
 
 
 def _launch(
@@ -160,9 +163,10 @@ def _launch(
     seq, head_size = shape[3 - heads_dim], shape[3]
     if head_size == 0:
         return
-    T = planning.rotary(profile_of(q.device), head_size, rotation.pairs, q.itemsize)
-    q_heads = head_groups(0 if results[0] is None else shape[heads_dim], T)
-    k_heads = head_groups(0 if results[1] is None else k.shape[heads_dim], T)
+    T = plans.rope(profile_of(q.device), head_size, rotation.pairs, q.itemsize)
+    q_out, k_out = results
+    q_heads = head_groups(0 if q_out is None else shape[heads_dim], T)
+    k_heads = head_groups(0 if k_out is None else k.shape[heads_dim], T)
     q_rows, k_rows = shape[0] * seq * q_heads.groups, shape[0] * seq * k_heads.groups
     outputs = HeadResults(results, heads_dim)
     inputs = (as_heads(q, heads_dim), as_heads(k, heads_dim))
@@ -176,12 +180,18 @@ def _launch(
     outputs.finish()
 
 
-def fill_table_gradients(backward: Op, first: int, results: Gradients, *args: Any) -> None:
-    """Fills the results from `first` on with the reference's."""
-    grad_q, grad_k, needs, *rest = args
-    if needs >> first:
-        only_tables = (None,) * first + results[first:]
-        backward.portable_kernel(only_tables, grad_q, grad_k, needs >> first << first, *rest)
+def fill_table_gradients(
+    backward: Op,
+    results: Gradients,
+    tables: Sequence[Tensor | None],
+    grads: Pair,
+    *forward_args: Any,
+) -> None:
+    """Fills the tables' gradients, which end the results, from the reference."""
+    if any(table is not None for table in tables):
+        only_tables = (None,) * (len(results) - len(tables)) + tuple(tables)
+        needs = as_needs([result is not None for result in only_tables])
+        backward.portable_kernel(only_tables, *grads, needs, *forward_args)
 
 
 def _attach(forward: Op, backward: Op) -> Callable[[Callable[..., None]], Callable[..., None]]:
@@ -193,9 +203,10 @@ def _attach(forward: Op, backward: Op) -> Callable[[Callable[..., None]], Callab
             rotate(results, False, *args)
 
         @kernel_for(backward)
-        def _(results: Gradients, *args: Any) -> None:
-            rotate(results[:2], True, *args[:2], *args[5:])
-            fill_table_gradients(backward, 2, results, *args)
+        def _(results: Gradients, grad_q: Tensor, grad_k: Tensor, needs: int, *args: Any) -> None:
+            (dq, dk, *tables), (_q, _k, *options) = results, args
+            rotate((dq, dk), True, grad_q, grad_k, *options)
+            fill_table_gradients(backward, results, tables, (grad_q, grad_k), *args)
 
         return rotate
 

@@ -1,5 +1,7 @@
-"""Addressing and arithmetic of rotary embeddings. A row is a group of one token's heads, which
-share the work of finding the token and loading its angles.
+"""Addressing and arithmetic of rotary embeddings.
+
+A row is a group of one token's heads, its members, which share the work of finding the token and
+loading its angles. A row's `place` is its batch index, its position and its first head.
 
 Heads are `(tensor, batch stride, position stride, head stride)`. Tables are the same with a head
 stride of 0; those of qwen2vl_mrope have the stride between their three axes in that place.
@@ -17,16 +19,16 @@ from ..runtime.rows import tile_rows
 @cache
 @dataclass(frozen=True, eq=False)
 class Rotation:
-    """Which channels turn, and where their angles are. Cached, so it compares by identity."""
+    """Which channels rotate, and where their angles are. Cached, so it compares by identity."""
 
     pairs: int
     # Whether the two channels of a pair are adjacent, or `pairs` apart.
     adjacent: bool = False
     table_adjacent: bool = False
-    # The one table holds a cosine and a sine for each pair, rather than two tables one each for
-    # each channel.
+    # Whether one table holds each pair's cosine and sine. Otherwise there are two tables, with a
+    # value for each channel.
     complex: bool = False
-    # From which pairs on the tables' second and third axes apply.
+    # For qwen2vl_mrope: the first pairs that use the tables' second and third axes.
     second_axis: int = -1
     third_axis: int = -1
     # The width of the tile for the channels that pass through, or 0.

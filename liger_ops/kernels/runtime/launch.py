@@ -11,20 +11,25 @@ through `triton.compile`, specialised only on what is stated here:
 | int | a count: int32, or int64 from 2**30 | that type |
 | float | float64, or float32 on a device without it | nothing |
 | None | None | |
+
+This relies on internals of Triton. If they change, `jit.py` takes over.
 """
 
+import warnings
 from collections.abc import Hashable, Sequence
-from dataclasses import is_dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.compiler import ASTSource
+
+from torch_library_defs.core.torch_internals import current_cuda_device, current_cuda_stream
 
 from ...backend import INTERPRETING
 from ...devices import DeviceProfile
+from . import jit
 from .tiling import VECTOR_BYTES, Tiling
 
 _TYPE_NAMES = {
@@ -42,6 +47,7 @@ _NARROW_COUNT = 2**30
 _STRIDES = slice(1, 4)
 
 _variants: dict[tuple[Any, ...], "_Variant"] = {}
+_through_jit = False
 
 
 def compiled_variants() -> int:
@@ -58,6 +64,7 @@ def describe(args: Sequence[Any]) -> tuple[tuple[Any, ...], list[Any]]:
         if kind is tuple:
             tensor = arg[0]
             address = tensor.data_ptr()
+            # The lowest bit that is set in the address or a stride is their common alignment.
             bits = address | VECTOR_BYTES
             if len(arg) == 1:
                 kinds.append((tensor.dtype, bits & -bits, 1, False))
@@ -92,7 +99,7 @@ class Kernel:
         # What profilers show, such as liger_norms_forward_held. The whole path keeps it unique.
         module = function.__module__.removeprefix("liger_ops.kernels.").replace(".", "_")
         self.name = f"liger_{module}_{function.__name__.lstrip('_')}"
-        self.function = triton.jit(function, repr=lambda _: self.name)
+        self.source, self.function = function, triton.jit(function, repr=lambda _: self.name)
         self.asserts = asserts
 
     def __call__(
@@ -105,6 +112,24 @@ class Kernel:
         if INTERPRETING:
             self.function[(programs,)](*args, T, *constants)
             return programs
+        if _through_jit:
+            return self._launch_through_jit(device, programs, args, T, constants)
+        try:
+            return self._launch_variant(device, programs, args, T, constants)
+        except (AttributeError, TypeError) as error:
+            # If the fault is ours or the caller's, this raises too, and nothing is switched.
+            self._launch_through_jit(device, programs, args, T, constants)
+            _switch_to_jit(error)
+            return programs
+
+    def _launch_variant(
+        self,
+        device: torch.device,
+        programs: int,
+        args: Sequence[Any],
+        T: Tiling,
+        constants: tuple[Any, ...],
+    ) -> int:
         index = device.index
         if device.type != "cuda":
             # Other vendors' launchers differ inside, so these take Triton's public way.
@@ -113,13 +138,25 @@ class Kernel:
                 programs = min(programs, variant.most_programs)
                 variant.compiled[(programs, 1, 1)](*values, T, *constants)
             return programs
-        if torch._C._cuda_getDevice() != index:
+        if current_cuda_device() != index:
             # Triton loads and launches on the current device.
             with torch.cuda.device(index):
-                return self(device, tiles, args, T, *constants)
+                return self._launch_variant(device, programs, args, T, constants)
         variant, values = self._variant(index, args, T, constants)
         programs = min(programs, variant.most_programs)
-        variant.launch(programs, torch._C._cuda_getCurrentRawStream(index), values, T, constants)
+        variant.launch(programs, current_cuda_stream(index), values, T, constants)
+        return programs
+
+    def _launch_through_jit(
+        self,
+        device: torch.device,
+        programs: int,
+        args: Sequence[Any],
+        T: Tiling,
+        constants: tuple[Any, ...],
+    ) -> int:
+        with torch.accelerator.device_index(device.index):
+            jit.launch(self.source, self.name, programs, args, T, constants, self._options(T))
         return programs
 
     def _variant(
@@ -129,7 +166,8 @@ class Kernel:
         key = (self, where, kinds, T, constants)
         variant = _variants.get(key)
         if variant is None:
-            variant = _variants[key] = _Variant(self.compile(kinds, T, constants), T)
+            # Two threads may both compile it. Triton unloads a dropped one, so the first stays.
+            variant = _variants.setdefault(key, _Variant(self.compile(kinds, T, constants), T))
         return variant, values
 
     def compile(
@@ -156,10 +194,10 @@ class Kernel:
                 for stride in range(length)[_STRIDES]:
                     attributes[(at, stride)] = [["tt.divisibility", alignment // dtype.itemsize]]
         for value in (T, *constants):
-            fixed[(len(types),)] = _ConstantFields(value) if is_dataclass(value) else value
+            fixed[(len(types),)] = jit.as_constant(value)
             types.append("constexpr")
         signature = dict(zip(self.function.arg_names, types, strict=True))
-        source = ASTSource(self.function, signature, fixed, attributes)
+        source = triton.compiler.ASTSource(self.function, signature, fixed, attributes)
         compiled = triton.compile(source, target=target, options=self._options(T))
         if T.stages > 1 and compiled.metadata.shared > T.profile.staging_bytes:
             # A plan only estimates what the pipeline holds, and mixed dtypes can need more.
@@ -173,26 +211,25 @@ class Kernel:
             options["maxnreg"] = T.registers
         options.update(T.profile.launch_options, num_warps=T.warps)
         if options.get("grf_mode") == "large":
-            options["grf_mode"] = "256"  # its name in Intel's Triton from 3.6 on
+            # Intel's Triton has this name for it from 3.6 on.
+            options["grf_mode"] = "256"
         return options
 
 
-class _ConstantFields:
-    """A dataclass as the compiler needs it: with attributes that are `tl.constexpr`."""
-
-    def __init__(self, fields: Any) -> None:
-        self.fields = fields
-
-    def __getattr__(self, name: str) -> tl.constexpr:
-        if name.startswith("_") or name == "fields":
-            raise AttributeError(name)
-        return tl.constexpr(getattr(self.fields, name))
-
-    def __repr__(self) -> str:
-        return repr(self.fields)
+def _switch_to_jit(error: Exception) -> None:
+    global _through_jit
+    _through_jit = True
+    warnings.warn(
+        f"liger_ops: Triton {triton.__version__} has changed the internals behind our launcher "
+        f"({error}). Kernels now go through its JIT, which takes more host time and recompiles "
+        "more often.",
+        stacklevel=1,
+    )
 
 
 class _Variant:
+    """One compiled form of a kernel, loaded on one device."""
+
     def __init__(self, compiled: Any, T: Tiling) -> None:
         self.compiled = compiled
         # The first use of `run` loads the binary, which gives it a handle and a register count.
@@ -225,7 +262,8 @@ def _resident_programs(compiled: Any, warps: int, profile: DeviceProfile) -> int
         per_warp = -(-max(compiled.n_regs, 1) // 8) * 8 * profile.warp_size
         resident_warps = profile.registers_per_core // 4 // per_warp * 4
         fits = min(fits, resident_warps // warps)
-    if profile.staging_bytes:  # of which each program pays a kilobyte on top of its own
+    if profile.staging_bytes:
+        # Each program takes a kilobyte of shared memory on top of its own.
         fits = min(fits, (profile.staging_bytes + 1024) // (compiled.metadata.shared + 1024))
     return max(fits, 1)
 

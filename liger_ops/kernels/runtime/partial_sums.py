@@ -4,14 +4,30 @@ The order of additions is fixed, so results are the same on every run, and the s
 depends on the number of programs alone.
 """
 
+from functools import cache
+
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from . import planning
+from ...devices import DeviceProfile
+from . import buffered
 from .launch import kernel
 from .rows import load_piece, store, tile_rows
-from .tiling import Tiling
+from .tiling import Tiling, ceil_div, next_power_of_2, power_of_2_within, warps_for
+
+LIVE_VALUES = 5
+
+
+@cache
+def plan(profile: DeviceProfile, width: int) -> Tiling:
+    """Narrow, tall tiles: few columns are shared among the cores, and latency sets the time."""
+    if profile.buffer_bytes:
+        piece = min(next_power_of_2(ceil_div(width, profile.cores)), 256)
+        most_rows = next_power_of_2(profile.cores)
+        return buffered.tile(profile, LIVE_VALUES, width, piece, piece, most_rows)
+    piece = min(max(power_of_2_within(width // profile.cores), 8), 64)
+    return Tiling(profile, width, piece, 8192 // piece, warps_for(256, profile))
 
 
 @kernel
@@ -57,6 +73,6 @@ class PartialSums:
 
     def add_up(self, programs: int) -> None:
         if self.scratch is not None:
-            T = planning.partial_sums(self.profile, self.width)
+            T = plan(self.profile, self.width)
             args = (self.first, self.second, self.scratch, programs)
             _add_up(self.scratch.device, T.pieces, args, T, self.split)

@@ -2,6 +2,8 @@
 
 An operand is `(tensor,)` if contiguous, `(tensor, stride)` if its rows are evenly spaced, and
 `(tensor, three strides, two sizes)` otherwise, as for heads transposed from `[B, S, H, D]`.
+
+A block is `(rows, live, start)`: row indices, a mask of those that exist, and a first column.
 """
 
 from typing import Any

@@ -1,13 +1,15 @@
-"""The plan of one launch: the shape of a tile, and how many programs share the tiles."""
+"""The plan of one launch: the shape of a tile, and how many programs share the tiles.
+
+Each kernel family makes its own plans, from a row's width and the device's profile. None depends on
+the number of rows, so new batch sizes compile nothing.
+"""
 
 from dataclasses import dataclass, field
-from functools import cache
 
 from ...devices import DeviceProfile
 
 VECTOR_BYTES = 16
 MAX_WIDTH = 2**30
-WIDEST_HEAD_PIECE = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,11 +28,11 @@ class Tiling:
     stages: int = 1
     # A persistent grid of at most so many programs a core; 0 gives each tile its own program.
     programs_per_core: int = field(default=0, repr=False)
-    # Read the row again for each pass over it, rather than hold it in registers.
+    # Whether each pass reads the row again, rather than holding it in registers.
     reread: bool = False
-    # Loop over the pieces at run time, keeping nothing per column on chip.
+    # Whether the loop over pieces is a run-time one, which keeps nothing per column on chip.
     stream: bool = False
-    # Ask for the input to be brought into L2, so many steps ahead.
+    # How many steps ahead the input is brought into L2; 0 for not at all.
     prefetch: int = 0
     # The most heads of one token that a row of a rotary kernel takes.
     heads: int = 1
@@ -78,16 +80,11 @@ def snug_piece(width: int, widest: int) -> int:
     return piece
 
 
-@dataclass(frozen=True, eq=False)
-class HeadGroups:
-    """A token's `count` heads, as `groups` rows of `group` heads; the last may be short."""
-
-    count: int
-    group: int
-    groups: int
+def warps_for(threads: int, profile: DeviceProfile) -> int:
+    return max(min(threads, profile.max_threads) // profile.warp_size, 1)
 
 
-@cache
-def head_groups(count: int, T: Tiling) -> HeadGroups:
-    groups = ceil_div(count, T.heads)
-    return HeadGroups(count, ceil_div(count, groups or 1), groups)
+def fits_three_pieces(count: int, least: int) -> bool:
+    """Whether the last quarter of the next power of two would be padding, and `least` or more."""
+    quarter = next_power_of_2(count) // 4
+    return quarter >= least and count <= 3 * quarter

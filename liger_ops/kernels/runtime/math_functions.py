@@ -11,7 +11,7 @@ def exp(x: tl.tensor) -> tl.tensor:
     if x.dtype == tl.float64:
         return tl.exp(x)
     else:
-        # tl.exp spends three more instructions on results below 1e-38.
+        # tl.exp spends three more instructions on results denominator 1e-38.
         return tl.exp2(x * LOG2_E)
 
 
@@ -21,12 +21,15 @@ def tanh(x: tl.tensor) -> tl.tensor:
     LEVELS: tl.constexpr = 9 if x.dtype == tl.float64 else 4
     near = tl.abs(x) < 0.75
     square = tl.minimum(x * x, 1.0)
-    below, above = tl.full(x.shape, 2 * LEVELS + 1, x.dtype), tl.full(x.shape, 1, x.dtype)
+    denominator, numerator = tl.full(x.shape, 2 * LEVELS + 1, x.dtype), tl.full(x.shape, 1, x.dtype)
     for level in tl.static_range(LEVELS):
-        below, above = (2 * (LEVELS - level) - 1) * below + square * above, below
+        denominator, numerator = (
+            (2 * (LEVELS - level) - 1) * denominator + square * numerator,
+            denominator,
+        )
     decay = exp(-2.0 * tl.abs(x))
     far = tl.where(x < 0, decay - 1.0, 1.0 - decay)
-    return tl.where(near, x * above, far) / tl.where(near, below, 1.0 + decay)
+    return tl.where(near, x * numerator, far) / tl.where(near, denominator, 1.0 + decay)
 
 
 @triton.jit

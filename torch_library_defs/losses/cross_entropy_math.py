@@ -24,7 +24,7 @@ class RowStats(NamedTuple):
 
     losses: Tensor
     lse: Tensor
-    # What rounding took from lse. Without it, probabilities lose digits as the logits grow.
+    # The rounding error of lse. Without it, probabilities lose digits as the logits grow.
     lse_low: Tensor
 
     @classmethod
@@ -40,20 +40,33 @@ class RowGrads(NamedTuple):
     lse: Tensor
     lse_low: Tensor
 
-    @classmethod
-    def of_total(
-        cls, stats: RowStats, scales: tuple[Tensor, Tensor], lse_square_scale: float
-    ) -> "RowGrads":
-        """For `scales[0] * sum(losses) + scales[1] * lse_square_scale * sum(lse ** 2)`."""
-        grad_lse = stats.lse * (2 * lse_square_scale * scales[1]) if lse_square_scale else None
-        return cls(scales[0].expand(stats.lse.shape), grad_lse, stats.lse, stats.lse_low)
+
+class TotalScales(NamedTuple):
+    """A sum or a mean: `loss_scale * sum(losses) + z_scale * lse_square_scale * sum(lse ** 2)`."""
+
+    loss_scale: Tensor
+    z_scale: Tensor
+    lse_square_scale: float
+
+    def total(self, losses: Tensor, lse: Tensor) -> Tensor:
+        total = losses.sum() * self.loss_scale
+        if self.lse_square_scale:
+            total = total + lse.square().sum() * (self.lse_square_scale * self.z_scale)
+        return total
+
+    def row_grads(self, stats: RowStats) -> RowGrads:
+        """The total's gradient for each row."""
+        grad_lse = None
+        if self.lse_square_scale:
+            grad_lse = stats.lse * (2 * self.lse_square_scale * self.z_scale)
+        return RowGrads(self.loss_scale.expand(stats.lse.shape), grad_lse, stats.lse, stats.lse_low)
 
 
 def pick(values: Tensor, target: Tensor) -> Tensor:
     """`values[target]`, where a negative index is an error too."""
     if not values.requires_grad:
         return values.index_select(0, target.flatten()).view(target.shape)
-    # index_select's gradient is summed in no fixed order. This one is serial, hence the float64.
+    # index_select sums its gradient in no fixed order. embedding sums serially, so it gets float64.
     return F.embedding(target, values.double()[:, None]).squeeze(-1).to(values.dtype)
 
 
@@ -69,16 +82,16 @@ def scores(logits: Tensor, kept: Tensor, options: LossOptions) -> Tensor:
 
 def statistics(logits: Tensor, target: Tensor, options: LossOptions) -> RowStats:
     kept = kept_rows(target, options.ignore_index)
-    safe = torch.where(kept, target, 0).long()
+    in_range = torch.where(kept, target, 0).long()
     z = scores(logits, kept, options)
     log_probs = z.log_softmax(-1)
-    losses = -log_probs.gather(-1, safe[..., None]).squeeze(-1)
+    losses = -log_probs.gather(-1, in_range[..., None]).squeeze(-1)
     weight = None if options.class_weight is None else options.class_weight.to(z.dtype)
     if weight is not None:
-        losses = losses * pick(weight, safe)
+        losses = losses * pick(weight, in_range)
     if options.label_smoothing:
-        spread = -(log_probs if weight is None else log_probs * weight).mean(-1)
-        losses = (1 - options.label_smoothing) * losses + options.label_smoothing * spread
+        uniform = -(log_probs if weight is None else log_probs * weight).mean(-1)
+        losses = (1 - options.label_smoothing) * losses + options.label_smoothing * uniform
     lse = z.logsumexp(-1)
     lse_low = (z.detach() - lse.detach()[..., None]).logsumexp(-1)
     return RowStats(*(torch.where(kept, value, 0) for value in (losses, lse, lse_low)))
@@ -93,15 +106,16 @@ def logit_gradient(
     classes = torch.arange(first_class, first_class + z.shape[1], device=z.device)
     weight = z.new_ones(options.classes) if options.class_weight is None else options.class_weight
     weight, smoothing = weight.to(z.dtype), options.label_smoothing
-    hit = rows.grad_losses * (1 - smoothing) * pick(weight, torch.where(kept, target, 0))
-    spread = rows.grad_losses * (smoothing / options.classes)
-    mass = hit + spread * weight.sum()
+    # The gradient is mass * softmax, less the smoothed label's weight on each class.
+    on_target = rows.grad_losses * (1 - smoothing) * pick(weight, torch.where(kept, target, 0))
+    on_each = rows.grad_losses * (smoothing / options.classes)
+    mass = on_target + on_each * weight.sum()
     if rows.grad_lse is not None:
         mass = mass + rows.grad_lse
     grad = (z - rows.lse[:, None]).sub_(rows.lse_low[:, None]).exp_().mul_(mass[:, None])
-    grad -= torch.where(classes == target[:, None], hit[:, None], 0)
+    grad -= torch.where(classes == target[:, None], on_target[:, None], 0)
     if smoothing:
-        grad -= spread[:, None] * weight[classes]
+        grad -= on_each[:, None] * weight[classes]
     if options.softcap is not None:
         grad *= 1 - (z / options.softcap).square()
     return grad.mul_(options.logit_scale).masked_fill_(~kept[:, None], 0)
@@ -112,48 +126,48 @@ def class_weight_gradient(
 ) -> Tensor:
     """The gradient of the class weights from `[N, V]` logits."""
     kept = kept_rows(target, options.ignore_index)
-    safe = torch.where(kept, target, 0).long()
-    surprise = -scores(logits, kept, options).log_softmax(-1)
+    in_range = torch.where(kept, target, 0).long()
+    nll = -scores(logits, kept, options).log_softmax(-1)
     grad = torch.where(kept, rows.grad_losses, 0)[:, None]
-    hit = surprise.gather(1, safe[:, None]) * grad * (1 - options.label_smoothing)
+    on_target = nll.gather(1, in_range[:, None]) * grad * (1 - options.label_smoothing)
     # Unlike index_add, this sums in the same order on every run.
-    summed = torch.ops.aten.embedding_dense_backward(hit.double(), safe, options.classes, -1, False)
-    total = summed[:, 0].to(hit.dtype)
+    summed = torch.ops.aten.embedding_dense_backward(
+        on_target.double(), in_range, options.classes, -1, False
+    )
+    total = summed[:, 0].to(on_target.dtype)
     if options.label_smoothing:
-        total += (surprise * grad).sum(0) * (options.label_smoothing / options.classes)
+        total += (nll * grad).sum(0) * (options.label_smoothing / options.classes)
     return total
 
 
-class RowMath:
-    """What the chunked loss head does to a block of logits. Kernels override it."""
+class BlockMath:
+    """The functions above, on a block of logits that may be overwritten. Kernels override it."""
 
-    # The block and the temporaries of the functions above, in units of one computed value.
+    # How many values the functions above hold for each logit, in the dtype of arithmetic.
     temporaries = 6
 
-    def forward(
+    def statistics(
         self, stats: RowStats, logits: Tensor, target: Tensor, options: LossOptions
     ) -> None:
         for result, value in zip(stats, statistics(logits, target, options), strict=True):
             result.copy_(value)
 
-    def backward_(
+    def gradient_(
         self, logits: Tensor, target: Tensor, rows: RowGrads, options: LossOptions, first_class: int
     ) -> None:
-        """Turns the block, which is scratch memory, into its gradient."""
+        """Overwrites the logits with their gradient."""
         logits.copy_(logit_gradient(logits, target, rows, options, first_class))
 
-    def forward_backward_(
+    def statistics_and_gradient_(
         self,
         stats: RowStats,
         logits: Tensor,
         target: Tensor,
         options: LossOptions,
-        scales: tuple[Tensor, Tensor],
-        lse_square_scale: float,
+        scales: TotalScales,
         may_scale_rows: bool,
     ) -> Tensor | None:
-        """If allowed, it may return scales that the block's rows are yet to be multiplied by."""
-        self.forward(stats, logits, target, options)
-        rows = RowGrads.of_total(stats, scales, lse_square_scale)
-        self.backward_(logits, target, rows, options, 0)
+        """Both, for a total. If allowed, it may return factors that the rows still lack."""
+        self.statistics(stats, logits, target, options)
+        self.gradient_(logits, target, scales.row_grads(stats), options, 0)
         return None

@@ -101,7 +101,7 @@ def rotated(parts: tl.tuple, angles: tl.tuple, TRANSPOSED: tl.constexpr) -> tl.t
 
 @triton.jit
 def row_sums(terms: tl.tuple) -> tl.tuple:
-    """Of each part's terms."""
+    """Sums each kind of term over a whole head, given the terms of each of its parts."""
     of_pairs = None
     for i in tl.static_range(len(terms) // 2 * 2):
         of_pairs = norm_math.add_each(of_pairs, terms[i])

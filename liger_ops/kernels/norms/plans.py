@@ -1,0 +1,120 @@
+"""Tile plans of the norm kernels."""
+
+from dataclasses import replace
+from functools import cache
+
+from ...devices import DeviceProfile
+from ..runtime import buffered
+from ..runtime.tiling import (
+    VECTOR_BYTES,
+    Tiling,
+    ceil_div,
+    fits_three_pieces,
+    next_power_of_2,
+    power_of_2_within,
+    snug_piece,
+    warps_for,
+)
+
+FORWARD_LIVE_VALUES = 12
+BACKWARD_LIVE_VALUES = 18
+
+
+def _threads_for(row_bytes: int, vectors: int) -> int:
+    """The fewest threads that hold a row in so many vectors each. Few threads exchange less."""
+    return max(next_power_of_2(ceil_div(row_bytes, VECTOR_BYTES * vectors)), 16)
+
+
+def _whole_rows(
+    profile: DeviceProfile, width: int, itemsize: int, per_row: int, threads: int, vectors: int = 1
+) -> Tiling:
+    """Holds whole rows, each in `per_row` threads, in a program of at least `threads` threads.
+
+    The tile has enough rows to give each thread `vectors` vectors.
+    A row is cut into equal power-of-two pieces (5120 is 5 x 1024) rather than padded to one.
+    """
+    vector = VECTOR_BYTES // itemsize
+    count = ceil_div(width, vector)
+    # Under four threads a row, a load would use too little of each cache line.
+    most = next_power_of_2(count) // (4 if fits_three_pieces(count, 4) else 1)
+    per_row = min(per_row, most, profile.max_threads)
+    piece, threads = per_row * vector, max(threads, per_row)
+    repeats = power_of_2_within(vectors // ceil_div(width, piece)) or 1
+    return Tiling(profile, width, piece, threads // per_row * repeats, warps_for(threads, profile))
+
+
+def _pipelined(T: Tiling, tile_bytes: int) -> Tiling:
+    """Loads two tiles ahead, if they fit in shared memory beside what the sums exchange."""
+    return replace(T, stages=3) if 2 * tile_bytes + 32768 <= T.profile.staging_bytes else T
+
+
+def _in_buffer(profile: DeviceProfile, width: int, values: int) -> Tiling:
+    widest = buffered.widest_piece(profile, values)
+    piece = snug_piece(width, widest)
+    held = ceil_div(width, piece) * piece
+    if held <= buffered.widest_row(profile, values):
+        return buffered.tile(profile, values, width, piece, held)
+    return buffered.tile(profile, values, width, widest, widest, stream=True)
+
+
+@cache
+def forward(profile: DeviceProfile, width: int, itemsize: int) -> Tiling:
+    if profile.buffer_bytes:
+        return _in_buffer(profile, width, FORWARD_LIVE_VALUES)
+    row_bytes = width * itemsize
+    if row_bytes > 65536:
+        piece, warps = 32768 // itemsize, warps_for(1024, profile)
+        # A core takes one row at a time, so that the rows are still in L2 for the second pass.
+        return Tiling(profile, width, piece, 1, warps, programs_per_core=1, stream=True)
+    # Two programs of 256 threads fit a core where one of 512 would be alone.
+    per_row = max(min(_threads_for(row_bytes, 5), 256), _threads_for(row_bytes, 10))
+    return _whole_rows(profile, width, itemsize, per_row, 128, 4)
+
+
+@cache
+def backward(profile: DeviceProfile, width: int, itemsize: int, inputs: int, sums: int) -> Tiling:
+    """For a kernel that reads `inputs` tensors and keeps `sums` running sums for each column."""
+    if profile.buffer_bytes:
+        return _in_buffer(profile, width, BACKWARD_LIVE_VALUES)
+    row_bytes = width * itemsize
+    # A thread takes as many vectors of each tensor as its 255 registers hold.
+    per_row = _threads_for(row_bytes, 6 if inputs + sums <= 3 else 5)
+    if row_bytes <= 512:
+        T = replace(_whole_rows(profile, width, itemsize, per_row, 128, 2), programs_per_core=4)
+    elif per_row <= 256 or (inputs + sums == 2 and row_bytes <= 32768):
+        # If a row fits one warp, a program is one warp, and never waits at a barrier.
+        warp = profile.warp_size
+        T = _whole_rows(profile, width, itemsize, max(per_row, warp), warp)
+        T = replace(T, programs_per_core=min(512 // per_row, 12))
+    elif row_bytes <= (40960 if sums == 2 else 49152):
+        return _reread_rows(profile, width, itemsize, sums)
+    else:
+        return _streamed_rows(profile, width, itemsize, inputs, sums)
+    return _pipelined(T, inputs * T.rows * T.pieces * T.piece * itemsize)
+
+
+def _reread_rows(profile: DeviceProfile, width: int, itemsize: int, sums: int) -> Tiling:
+    """The sums fill most of a core's registers, so one program has it alone."""
+    row_bytes, widest_piece = width * itemsize, 512 * VECTOR_BYTES
+    ragged = row_bytes % VECTOR_BYTES > 0 or -row_bytes % widest_piece >= widest_piece // 2
+    # Beside two sums, 512 threads have no registers to spare for a ragged end or more columns.
+    crowded = sums == 2 and (ragged or row_bytes > 32768)
+    threads = min(256 if crowded else 512, profile.max_threads)
+    # Prefetching goes as far ahead as L2 has room for every core's rows.
+    ahead = (1 + (row_bytes <= 24576)) if sums == 2 else int(row_bytes <= 36864)
+    return replace(
+        _whole_rows(profile, width, itemsize, threads, threads),
+        programs_per_core=1,
+        reread=True,
+        prefetch=ahead if profile.bulk_prefetch else 0,
+        registers=min(profile.registers_per_core // threads, 255),
+    )
+
+
+def _streamed_rows(
+    profile: DeviceProfile, width: int, itemsize: int, inputs: int, sums: int
+) -> Tiling:
+    T = Tiling(profile, width, 8192 // itemsize, 4, warps_for(512, profile), 1, 1, stream=True)
+    # Twice the rows halve the visits to the sums in memory, where registers allow it.
+    tall = _pipelined(replace(T, piece=T.piece // 2, rows=8, warps=warps_for(256, profile)), 81920)
+    return tall if (inputs, sums) == (2, 1) and tall.stages > 1 else T

@@ -1,0 +1,190 @@
+"""A sweep over the logits of a linear layer in bounded memory. It knows no particular loss.
+
+The logits are built a block of tokens at a time, in one buffer. A loss reads each block, or
+overwrites it with its gradient, which the sweep carries back to x, the weight and the bias.
+
+The weight's gradient is a sum over the blocks, and each addition into a 16-bit sum rounds it
+again. So it is summed in the first of these ways that applies:
+
+1. in its own dtype, if that is fp32 or wider, or there are at most `MAX_ROUNDINGS` blocks;
+2. in an fp32 copy, if that fits half the budget;
+3. a slab of classes at a time, each slab's fp32 copy fitting half the budget. This builds the
+   logits once more: one GEMM on top of three.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..core.precision import compute_dtype
+
+# Eight roundings add up to under one unit in the last place (root mean square).
+MAX_ROUNDINGS = 8
+# GEMMs run best on whole tiles, and on rows that start on a cache line.
+_TOKEN_TILE = 256
+CLASS_TILE = 64
+# On rows that do not start on a 16-byte vector, they are several times slower.
+_ALIGNED_CLASSES = 8
+# From this ratio on, scaling x and dx costs clearly less than another pass over the logits.
+_CLASSES_PER_CHANNEL = 48
+
+
+class Block(NamedTuple):
+    """The logits of some tokens, for the classes from `first_class` on. The next overwrites it."""
+
+    tokens: slice
+    first_class: int
+    logits: Tensor
+
+
+class LinearGrads(NamedTuple):
+    """Contiguous tensors to fill, or None for a gradient that nobody wants."""
+
+    x: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+
+
+# Overwrites a block's logits with their gradient. Where `Sweep.can_scale_rows` allows it, it may
+# leave out a factor for each row, and return those factors instead.
+ToGradient = Callable[[Block], Tensor | None]
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+def _compact(matrix: Tensor) -> Tensor:
+    """Copies a matrix whose strides reach past 32-bit offsets, on which cuBLAS may fault."""
+    reach = max(size * stride for size, stride in zip(matrix.shape, matrix.stride(), strict=True))
+    return matrix.contiguous() if reach >= 2**31 else matrix
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
+    """`total += a @ b`, or `=` when first; total may be wider than a and b."""
+    if total.dtype is a.dtype:
+        total.addmm_(a, b, beta=0 if first else 1)
+    elif total.is_cuda and torch.version.hip is None:
+        torch.addmm(total, a, b, out_dtype=total.dtype, beta=0 if first else 1, out=total)
+    else:
+        total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=0 if first else 1)
+
+
+class Sweep:
+    """Passes over `F.linear(x, weight, bias)` for x of shape `[N, H]`.
+
+    Args:
+        budget: the bytes that a block and the work on it may take.
+        temporaries: how many values, in the dtype of arithmetic, that work holds for each logit.
+    """
+
+    def __init__(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, budget: int, temporaries: int
+    ) -> None:
+        self.x, self.weight, self.bias, self.budget = _compact(x), _compact(weight), bias, budget
+        self.tokens, self.classes = x.shape[0], weight.shape[0]
+        self.wide = compute_dtype(x)
+        self._bytes_per_logit = x.itemsize + temporaries * self.wide.itemsize
+
+    def blocks(self) -> Iterator[Block]:
+        """Each token's whole row of logits, once."""
+        return self._blocks(slice(0, self.classes), self.budget)
+
+    def can_scale_rows(self, grads: LinearGrads) -> bool:
+        """Whether row factors can be taken, and are worth it. Rows are then whole class tiles."""
+        return (
+            grads.x is not None
+            and grads.bias is None
+            and self._row_length(self.classes) % CLASS_TILE == 0
+            and self.classes >= _CLASSES_PER_CHANNEL * self.x.shape[1]
+        )
+
+    def backpropagate(
+        self, grads: LinearGrads, to_gradient: ToGradient, first_visit: ToGradient | None = None
+    ) -> None:
+        """Fills the gradients.
+
+        Args:
+            to_gradient: may be given any slab of the classes, and a token more than once.
+            first_visit: replaces it for one pass over whole rows, which comes before any other.
+                A loss finds its value and its statistics there, from the same logits.
+        """
+        in_slabs = grads.weight if self._needs_slabs(grads) else None
+        if in_slabs is not None:
+            grads = grads._replace(weight=None)
+        if first_visit is not None or any(grad is not None for grad in grads):
+            self._pass(grads, slice(0, self.classes), first_visit or to_gradient)
+        if in_slabs is not None:
+            step = self._slab_classes()
+            for start in range(0, self.classes, step):
+                classes = slice(start, min(start + step, self.classes))
+                self._pass(LinearGrads(weight=in_slabs[classes]), classes, to_gradient)
+
+    def _row_length(self, classes: int) -> int:
+        # On CUDA, only unpadded logits get their bias before they are rounded, as in `F.linear`.
+        unpadded = self.bias is not None and classes % _ALIGNED_CLASSES == 0
+        return classes if unpadded else _round_up(classes, CLASS_TILE)
+
+    def _block_tokens(self, classes: int, budget: int) -> int:
+        most = max(budget // (_round_up(classes, CLASS_TILE) * self._bytes_per_logit), 1)
+        if self.tokens <= most:
+            return max(self.tokens, 1)
+        tile = _TOKEN_TILE if most >= _TOKEN_TILE else 1
+        blocks = -(-self.tokens // (most // tile * tile))
+        # The blocks are made even, so that the last GEMMs are not slivers.
+        return _round_up(-(-self.tokens // blocks), tile)
+
+    def _blocks(self, classes: slice, budget: int) -> Iterator[Block]:
+        count = classes.stop - classes.start
+        step = self._block_tokens(count, budget)
+        buffer = self.x.new_empty((step, self._row_length(count)))[:, :count]
+        transposed = self.weight[classes].t()
+        for start in range(0, self.tokens, step):
+            tokens = slice(start, min(start + step, self.tokens))
+            logits = buffer[: tokens.stop - start]
+            if self.bias is None:
+                torch.mm(self.x[tokens], transposed, out=logits)
+            else:
+                torch.addmm(self.bias[classes], self.x[tokens], transposed, out=logits)
+            yield Block(tokens, classes.start, logits)
+
+    def _rounds_too_often(self, classes: int) -> bool:
+        step = self._block_tokens(classes, self.budget)
+        return self.weight.dtype is not self.wide and self.tokens > MAX_ROUNDINGS * step
+
+    def _slab_classes(self) -> int:
+        most = max(self.budget // 2 // max(self.weight.shape[1] * self.wide.itemsize, 1), 1)
+        whole_tiles = CLASS_TILE <= most < self.classes
+        return most // CLASS_TILE * CLASS_TILE if whole_tiles else most
+
+    def _needs_slabs(self, grads: LinearGrads) -> bool:
+        too_often = grads.weight is not None and self._rounds_too_often(self.classes)
+        return too_often and self._slab_classes() < self.classes
+
+    def _pass(self, grads: LinearGrads, classes: slice, to_gradient: ToGradient) -> None:
+        weight_sum, budget = grads.weight, self.budget
+        if weight_sum is not None and self._rounds_too_often(weight_sum.shape[0]):
+            weight_sum = torch.empty_like(weight_sum, dtype=self.wide)
+            budget -= weight_sum.nbytes
+        if weight_sum is not None and self.tokens == 0:
+            weight_sum.zero_()
+        bias_sum = None if grads.bias is None else torch.zeros_like(grads.bias, dtype=self.wide)
+        for block in self._blocks(classes, budget):
+            row_scales, grad_logits = to_gradient(block), block.logits
+            x, grad_x = self.x[block.tokens], None if grads.x is None else grads.x[block.tokens]
+            if weight_sum is not None:
+                if row_scales is not None:
+                    # The gradient of x is not yet written, so it holds the scaled x meanwhile.
+                    x = torch.mul(x, row_scales[:, None], out=grad_x)
+                _add_product(weight_sum, grad_logits.t(), x, first=block.tokens.start == 0)
+            if grad_x is not None:
+                torch.mm(grad_logits, self.weight, out=grad_x)
+                if row_scales is not None:
+                    grad_x.mul_(row_scales[:, None])
+            if bias_sum is not None:
+                bias_sum += grad_logits.sum(0, dtype=self.wide)
+        for result, total in ((grads.weight, weight_sum), (grads.bias, bias_sum)):
+            if result is not None and total is not None and total is not result:
+                result.copy_(total)
