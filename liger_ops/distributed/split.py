@@ -153,9 +153,10 @@ class Split:
             )
 
     def _global_shape(self, local: Tensor, axes: DimAxes) -> list[int]:
+        """Each axis has the size that it has in the first argument with it."""
         sizes = {
             axis: size
-            for key, own in self.axes.items()
+            for key, own in reversed(self.axes.items())
             for axis, size in zip(own, self.arguments[key].shape, strict=True)
         }
         pairs = zip(axes, local.shape, strict=True)

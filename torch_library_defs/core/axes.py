@@ -23,7 +23,8 @@ class Axes(NamedTuple):
     Attributes:
         arguments: the pattern of each tensor that can be split; the others are needed whole. Where
             two are sharded along different axes, the earlier one decides.
-        results: for each result, the name of the argument whose shape it has, or a pattern.
+        results: for each result, the name of the argument whose shape it has, or a pattern. In a
+            pattern, an axis has the size that it has in the first argument with it.
         gradients: the arguments whose gradients the op returns, after those results.
         may_be_plain: arguments that every rank usually builds alike, such as targets. Beside
             DTensors they may be plain tensors, and then count as replicated.
