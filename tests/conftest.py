@@ -131,7 +131,7 @@ def without_inductor(monkeypatch):
     """Makes `patch(compile=True)` use aot_eager, in new classes that hold no Inductor code."""
     compile_ = partial(torch.compile, backend="aot_eager")
     monkeypatch.setattr(torch, "compile", lambda f, options, **rest: compile_(f, **rest))
-    monkeypatch.setattr("liger_ops.hf.classes._subclasses", {})
+    monkeypatch.setattr("liger_ops.hf.engine.class_swap._subclasses", {})
 
 
 @pytest.fixture(scope="session", autouse=True)

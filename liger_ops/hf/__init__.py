@@ -1,4 +1,7 @@
-"""Patches Hugging Face models, one instance at a time. It imports transformers lazily."""
+"""Patches Hugging Face models, one instance at a time. It imports transformers lazily.
+
+Imports go one way: `patching` -> `rules` -> `engine`.
+"""
 
 from .patching import patch, unpatch
 from .report import PatchReport

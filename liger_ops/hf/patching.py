@@ -1,97 +1,141 @@
-"""`patch` and `unpatch`: plan every module, then swap classes."""
+"""`patch` and `unpatch`: the rules plan every module, and then the classes are swapped."""
 
 import warnings
+from collections.abc import Callable, Hashable
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
 from torch import nn
 
-from . import classes, embedding, gated, guards, head, norms, rotary
-from .norms import forget_probes
-from .plan import Plan
+from .engine import class_swap, guards
+from .engine.class_swap import stock_class
+from .engine.plan import Plan
 from .report import Entry, PatchReport
-from .rules import decoder, layers, unpad
+from .rules.attention import match as attention_rule
+from .rules.compiled_layers import match as compiled_layers_rule
+from .rules.decoder import match as decoder_rule
+from .rules.embedding import match as embedding_rule
+from .rules.gated import match as gated_rule
+from .rules.lm_head import match as lm_head_rule
+from .rules.norms import match as norms_rule
+from .rules.rotary import match as rotary_rule
+from .rules.unpad import match as unpad_rule
 
-# Each rule, in order, and the options that switch it on.
-_RULES = (
-    (norms.add_to, ("norms",)),
-    (gated.add_to, ("gated",)),
-    (rotary.add_to, ("rotary",)),
-    (embedding.add_to, ("embeddings",)),
-    (unpad.add_to, ("unpad",)),
-    (head.add_to, ("loss_head",)),
-    (decoder.add_to, ("causal_path", "attention", "unpad")),
+# The rules that are tried on every module, in order, and the options that switch each one on.
+_RULES: tuple[tuple[Callable[[Plan], None], tuple[str, ...]], ...] = (
+    (norms_rule.add_to, ("norms",)),
+    (gated_rule.add_to, ("gated",)),
+    (rotary_rule.add_to, ("rotary",)),
+    (embedding_rule.add_to, ("embeddings",)),
+    (unpad_rule.add_to, ("unpad",)),
+    (lm_head_rule.add_to, ("loss_head",)),
+    (attention_rule.add_to, ("attention", "unpad")),
+    (decoder_rule.add_to, ("causal_path", "attention", "unpad")),
 )
 _OPTIONS = (*dict.fromkeys(kind for _, kinds in _RULES for kind in kinds), "keep_logits", "compile")
-# The modules that a load or a copy has made and not yet filled, by id. Weak, as a load may fail.
+_FORWARD_IS_HIDDEN = "something else has replaced its forward"
+# By id, the modules that a load or a copy has made and not yet filled. A failed load never fills
+# them, so the references are weak.
 _loading: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 
 
 def _forward_is_hidden(module: nn.Module) -> bool:
-    """Accelerate's hooks call the class's forward; any other forward on the instance hides it."""
+    """Whether a `forward` on the instance would keep the patched class's one from running."""
+    # An accelerate hook is harmless as long as what it calls, `_old_forward`, is the class's.
     own = vars(module).get("_old_forward", vars(module).get("forward"))
-    return own is not None and not classes.is_own(own, classes.stock_class(module))
+    return own is not None and not class_swap.is_class_forward(own, stock_class(module))
 
 
-def _plan(module: nn.Module, options: dict[str, Any]) -> Plan:
-    plan = Plan(module, options)
-    if plan.stock.__module__.startswith(("liger_ops.nn", "liger_ops.compat.")):
-        return plan  # it runs the ops already
+def _plan(module: nn.Module, options: dict[str, Any], shared_probes: dict[Hashable, Any]) -> Plan:
+    plan = Plan(module, options, shared_probes)
+    if plan.stock.__module__.startswith("liger_ops."):  # Our own modules run the ops already.
+        return plan
     for add_to, kinds in _RULES:
         if any(options[kind] for kind in kinds):
             add_to(plan)
     for edit in plan.last_edits:
         edit()
     if _forward_is_hidden(module):
-        found = dict.fromkeys(kind for kind, _, _ in plan.findings)
+        found = dict.fromkeys(finding.kind for finding in plan.findings)
         plan = Plan(module, options)
         for kind in found:
-            plan.left(kind, "something else has replaced its forward")
+            plan.report_left(kind, _FORWARD_IS_HIDDEN)
     return plan
 
 
-def _plan_decoders(plans: dict[str, Plan]) -> None:
-    """What can be done to a decoder depends on the modules above it and below it."""
+def _probe_decoders(plans: dict[str, Plan]) -> None:
+    """Needs all the plans, since the modules above and below a decoder limit what it may do."""
     by_module = {plan.module: plan for plan in plans.values()}
-    decoders = {path: plan for path, plan in plans.items() if plan.run_time is not None}
+    decoders = {path: plan for path, plan in plans.items() if decoder_rule.is_decoder(plan)}
     for path, plan in decoders.items():
-        above = [outer for at, outer in plans.items() if path.startswith(f"{at}.") or not at]
-        decoder.report(plan, by_module, unpad.why_not_asked(plan, above))
-    for plan in plans.values() if not decoders else ():
-        if head.has_language_head(plan) and getattr(plan.module, "can_generate", bool)():
+        holders = [plans[outer] for outer in plans if not outer or path.startswith(f"{outer}.")]
+        decoder_rule.probe_and_report(plan, by_module, unpad_rule.check_callers(plan, holders))
+    if decoders:
+        return
+    for plan in filter(lm_head_rule.has_lm_head, plans.values()):
+        can_generate = getattr(plan.module, "can_generate", None)
+        if can_generate is not None and can_generate():
             for kind in filter(plan.options.get, ("attention", "unpad")):
-                plan.left(kind, "no forward in it builds transformers' causal mask")
+                plan.report_left(kind, "no forward in it builds transformers' causal mask")
 
 
-def _plan_compile(model: nn.Module, plans: list[Plan]) -> set[nn.Module]:
-    found = layers.find_layers(model, plans)
-    if not found:
-        plans[0].left("compile", "it has no list of layers; use torch.compile(model)")
-    for plan in plans:
-        if plan.module in found and _forward_is_hidden(plan.module):
-            plan.left("compile", "something else has replaced its forward")
-            found.remove(plan.module)
-        elif plan.module in found:
-            layers.make_compiled(plan)
-    return found
+def _plan_compile(model: nn.Module, plans: dict[str, Plan]) -> set[nn.Module]:
+    """Returns the layers that will be compiled."""
+    layers = compiled_layers_rule.find_layers(model, list(plans.values()))
+    if not layers:
+        plans[""].report_left("compile", "it has no list of layers; use torch.compile(model)")
+    for plan in plans.values():
+        if plan.module in layers and _forward_is_hidden(plan.module):
+            plan.report_left("compile", _FORWARD_IS_HIDDEN)
+            layers.remove(plan.module)
+        elif plan.module in layers:
+            compiled_layers_rule.add_to(plan)
+    return layers
 
 
-def _apply(plan: Plan, is_head: bool, is_layer: bool) -> None:
-    if is_head:
-        head.make_head(plan)
+def _report(plans: dict[str, Plan]) -> PatchReport:
+    replaced: list[Entry] = []
+    left: list[Entry] = []
+    for path, plan in plans.items():
+        for kind, is_replaced, detail in dict.fromkeys(plan.findings):
+            (replaced if is_replaced else left).append(
+                Entry(kind, path, plan.stock.__name__, detail)
+            )
+    return PatchReport(tuple(replaced), tuple(left))
+
+
+def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
+    """The `__reduce_ex__` of every patched class, which pickle could not find by its name."""
+    state = module.__getstate__()
+    state = {name: value for name, value in state.items() if name != class_swap.RUNTIME_STATE}
+    return revive, (stock_class(module),), state
+
+
+def _picklable_class(
+    stock: type, key: Hashable, members: Callable[[], dict[str, Any]], mixin: type | None = None
+) -> type:
+    return class_swap.patched_class(
+        stock, key, lambda: {"__reduce_ex__": _reduce, **members()}, mixin
+    )
+
+
+def _apply(plan: Plan, is_lm_head: bool, is_compiled_layer: bool) -> None:
+    if is_lm_head:
+        lm_head_rule.add_to_lm_head(plan)
     key = plan.key()
     if key:
-        cls = classes.patched_class(plan.stock, key, plan.members, plan.mixin)
-        state = {"format": 1, "head": is_head, "layer": is_layer, **plan.options}
-        classes.set_class(plan.module, cls, state, plan.run_time)
+        cls = _picklable_class(plan.stock, key, plan.members, plan.mixin)
+        # Pickles hold this dict, so its keys must not change.
+        state = {"format": 1, "head": is_lm_head, "layer": is_compiled_layer, **plan.options}
+        class_swap.set_class(plan.module, cls, state, plan.runtime_state)
     else:
         _restore(plan.module)
 
 
 def _restore(module: nn.Module) -> None:
-    stock = classes.stock_class(module)
+    stock = stock_class(module)
     if stock is not type(module):
-        classes.set_class(module, stock, None)
+        class_swap.set_class(module, stock, None)
 
 
 def patch(
@@ -138,8 +182,8 @@ def patch(
         raise TypeError(f"patch: model must be a torch.nn.Module, got {type(model).__name__}")
     if unpad not in (None, True, False, "always"):
         raise ValueError(f'patch: unpad must be True, False or "always", got {unpad!r}')
-    # These two came later, and must not make a strict patch that once passed raise.
-    unasked = {kind for kind, on in (("attention", attention), ("unpad", unpad)) if on is None}
+    # `strict` ignores these two unless they are given, so that older strict calls still pass.
+    defaulted = {kind for kind, on in (("attention", attention), ("unpad", unpad)) if on is None}
     options = {
         "norms": norms,
         "gated": gated,
@@ -151,25 +195,21 @@ def patch(
         "attention": attention,
         "unpad": unpad,
         "compile": compile,
-    } | dict.fromkeys(unasked, True)
-    forget_probes()
-    plans = {path: _plan(module, options) for path, module in model.named_modules()}
-    _plan_decoders(plans)
-    compiled = _plan_compile(model, list(plans.values())) if compile else set()
-    entries: dict[bool, list[Entry]] = {True: [], False: []}
-    for path, plan in plans.items():
-        for kind, replaced, detail in dict.fromkeys(plan.findings):
-            entries[replaced].append(Entry(kind, path, plan.stock.__name__, detail))
-    report = PatchReport(tuple(entries[True]), tuple(entries[False]))
-    if strict and any(entry.kind not in unasked for entry in report.left):
+    } | dict.fromkeys(defaulted, True)
+    norms_rule.forget_probes()
+    shared_probes: dict[Hashable, Any] = {}
+    plans = {path: _plan(module, options, shared_probes) for path, module in model.named_modules()}
+    _probe_decoders(plans)
+    compiled = _plan_compile(model, plans) if compile else set()
+    report = _report(plans)
+    if strict and any(entry.kind not in defaulted for entry in report.left):
         raise ValueError(f"patch: strict=True, and some modules would be left:\n{report}")
     guards.load_sharding_rules()
-    heads = {plan.head for plan in plans.values()}
+    lm_heads = set(map(lm_head_rule.fused_lm_head, plans.values()))
     for plan in plans.values():
-        _apply(plan, plan.module in heads, plan.module in compiled)
-    for plan in plans.values():
-        if plan.run_time is not None:
-            plan.run_time.refresh(trust_verdict=True)
+        _apply(plan, plan.module in lm_heads, plan.module in compiled)
+    for plan in filter(decoder_rule.is_decoder, plans.values()):
+        decoder_rule.start_monitoring(plan)
     if not report.replaced:
         warnings.warn(
             f"patch: nothing in {type(model).__name__} was replaced\n{report}", stacklevel=2
@@ -186,26 +226,27 @@ def unpatch(model: nn.Module) -> None:
 
 
 def revive(stock: type[nn.Module]) -> nn.Module:
-    """Pickles of patched modules name this function, so it must stay here.
+    """Makes an empty module that patches itself afresh when pickle or `copy` gives it its state.
 
-    They hold the stock class and `patch`'s options, and are patched afresh when they are loaded.
+    Pickles of patched modules hold the stock class and `patch`'s options. They name this function,
+    so it must stay here.
     """
 
     def set_state(module: nn.Module, state: dict[str, Any]) -> None:
         _loading.pop(id(module), None)
         stock.__setstate__(module, state)
-        saved = state.get(classes.STATE, {})
-        # Before `attention` existed, `causal_path` served sliding windows too.
+        saved = state.get(class_swap.STATE, {})
+        # Older pickles have no `attention`. Their `causal_path` covered sliding windows too.
         saved = {"attention": saved.get("causal_path", False), **saved}
-        plan = _plan(module, {name: saved.get(name, False) for name in _OPTIONS})
+        plan = _plan(module, {name: saved.get(name, False) for name in _OPTIONS}, {})
         if saved.get("layer"):
-            layers.make_compiled(plan)
+            compiled_layers_rule.add_to(plan)
         _apply(plan, saved.get("head", False), saved.get("layer", False))
 
-    if not _loading:  # once for a whole model, whose norms then share their probes
-        forget_probes()
+    if not _loading:  # This is the outermost module. The norms inside it share their probes.
+        norms_rule.forget_probes()
     empty: nn.Module = object.__new__(
-        classes.patched_class(stock, "loading", lambda: {"__setstate__": set_state})
+        _picklable_class(stock, "loading", lambda: {"__setstate__": set_state})
     )
     _loading[id(empty)] = empty
     return empty

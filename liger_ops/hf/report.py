@@ -6,18 +6,22 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Entry:
+    """One part of a model, which was either replaced or left."""
+
     kind: str
-    """The argument of `patch` that switches it off."""
+    """The argument of `patch` that switches this kind of part on and off."""
     path: str
-    """As in `named_modules`."""
+    """The module's name in `model.named_modules()`."""
     module: str
-    """The name of its class."""
+    """The name of the module's class."""
     detail: str
     """The op that now runs, or the reason why none does."""
 
 
 @dataclass(frozen=True, repr=False)
 class PatchReport:
+    """What `patch` returns. Printing it groups the entries that differ only in their path."""
+
     replaced: tuple[Entry, ...]
     left: tuple[Entry, ...]
 

@@ -5,11 +5,13 @@ others are looked up when they are first needed.
 """
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn.modules import module as every_module
 
 # Registration and dispatch
 
@@ -225,3 +227,73 @@ def needs_static_shapes(tensor: Tensor) -> bool:
     if tensor.is_meta or type(tensor) is not Tensor or in_func_transform():
         return True
     return torch.jit.is_tracing() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+# What `patch` needs to know of modules, their hooks and their wrappers
+
+# A module's own dicts. Unlike `named_children` and its kin, they keep None and repeated values.
+own_modules = attrgetter("_modules")
+own_parameters = attrgetter("_parameters")
+own_buffers = attrgetter("_buffers")
+# The attribute under which `nn.Module.compile` keeps the compiled call.
+COMPILED_CALL = "_compiled_call_impl"
+# The package that defines the hooks of composable `replicate` and `checkpoint`.
+COMPOSABLE_PACKAGE = "torch.distributed._composable"
+
+
+def set_own_parameters(module: torch.nn.Module, parameters: dict[str, Any]) -> None:
+    """Gives the module another dict of parameters, whose values may be plain tensors."""
+    vars(module)["_parameters"] = parameters
+
+
+def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    """The module inside any wrappers of FSDP1, activation checkpointing and torch.compile."""
+    for name in ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"):
+        if (inner := module._modules.get(name)) is not None:
+            return unwrapped(inner)
+    return module
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module runs any hook, its own or a global one."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+    )
+
+
+def own_forward_hooks(module: torch.nn.Module) -> tuple[Any, ...] | None:
+    """The module's forward hooks and pre-hooks, or None if backward or global hooks run too."""
+    if (
+        module._backward_hooks
+        or module._backward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+    ):
+        return None
+    if module._forward_pre_hooks or module._forward_hooks:
+        return (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return ()
+
+
+def without_dispatch_modes() -> Any:
+    """A context in which the caller's dispatch modes, such as fake tensors, are switched off."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    return _disable_current_modes()
+
+
+def dynamo_and_shape_configs() -> tuple[Any, Any]:
+    """The config modules of Dynamo and of symbolic shapes, for `config_setter`."""
+    from torch._dynamo import config
+    from torch.fx.experimental import _config
+
+    return config, _config

@@ -1,1 +1,1 @@
-"""The machinery that rules share."""
+"""The machinery that rules share. Nothing here knows any particular rule."""

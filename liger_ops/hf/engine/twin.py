@@ -1,6 +1,7 @@
-"""A twin of a module that runs the stock code on the CPU, with random weights that take no memory.
+"""Twins: copies of modules that run the stock code on the CPU, with random weights.
 
-It lets a whole decoder be probed in a moment, however large it is and wherever its weights are.
+A twin's large weights take almost no memory, and its products with them almost no time. That lets a
+whole decoder be probed in a moment, however large it is and wherever its real weights are.
 """
 
 import copy
@@ -13,42 +14,43 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .. import guards, probe
-from ..classes import stock_class
+from torch_library_defs.core.torch_internals import (
+    COMPILED_CALL,
+    own_buffers,
+    own_modules,
+    own_parameters,
+    unwrapped,
+)
 
-# What a twin's sliding window and chunks shrink to, so that a few tokens show them.
-SPAN = 3
-# A product with a large weight sums its input's channels into so many first.
-_FOLDED = 16
+from . import guards, probe
+from .class_swap import stock_class
+
+# A twin's sliding window and attention chunks shrink to this, so that a few tokens show them.
+TWIN_WINDOW = 3
+# A weight with more elements than this is large, and its rows share memory.
 _LARGEST_DENSE = 2**15
-# FSDP1, checkpoint wrappers and torch.compile keep the module that they wrap under these names.
-_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
-_NOT_COPIED = ("forward", "_old_forward", "_hf_hook", "_compiled_call_impl", "_liger")
+# Before a product with a large weight, the input's channels are summed down to this many.
+_FOLDED_CHANNELS = 16
+# Instance attributes that start like this belong to wrappers and patches, which a twin lacks.
+_NOT_COPIED = ("forward", "_old_forward", "_hf_hook", COMPILED_CALL, "_liger")
 _SWITCHED_OFF = ("gradient_checkpointing", "_output_capturing_hooks_installed")
 
 
-def unwrapped(module: nn.Module) -> nn.Module:
-    for name in _WRAPPED:
-        if (inner := module._modules.get(name)) is not None:
-            return unwrapped(inner)
-    return module
-
-
-def _random(shape: Any) -> Tensor:
+def _random_weight(shape: Any) -> Tensor:
     shape = torch.Size(shape)
     if len(shape) < 2:
         return 1 + 0.3 * probe.sample(*shape)
     if shape.numel() <= _LARGEST_DENSE:
         return probe.sample(*shape) * shape[-1] ** -0.5
     # Every stride is 1, so the rows differ and yet share their memory.
-    return (probe.sample(sum(shape)) * _FOLDED**-0.5).as_strided(shape, [1] * len(shape))
+    return (probe.sample(sum(shape)) * _FOLDED_CHANNELS**-0.5).as_strided(shape, [1] * len(shape))
 
 
 def _stand_in(tensor: Tensor) -> Tensor:
-    # ZeRO-3 empties a parameter and notes its shape.
+    # ZeRO-3 empties a parameter and keeps its shape in this attribute.
     shape = getattr(tensor, "ds_shape", tensor.shape)
     if tensor.is_floating_point():
-        return _random(shape)
+        return _random_weight(shape)
     if type(tensor) is Tensor and not tensor.is_meta:
         return tensor.to("cpu", copy=True)
     return torch.zeros(shape, dtype=tensor.dtype)
@@ -57,13 +59,13 @@ def _stand_in(tensor: Tensor) -> Tensor:
 def _small_config(config: Any) -> Any:
     config = copy.deepcopy(config)
     if getattr(config, "sliding_window", None) is not None:
-        config.sliding_window = SPAN
+        config.sliding_window = TWIN_WINDOW
     config._experts_implementation = "eager"
     return config
 
 
 class Twins:
-    """`of(module)` makes a twin. `pairs` then holds each module beside its own."""
+    """Makes twins with `of(module)`. `pairs` maps the module and all in it to their twins."""
 
     def __init__(self) -> None:
         self.pairs: dict[nn.Module, nn.Module] = {}
@@ -77,21 +79,21 @@ class Twins:
 
     def _build(self, module: Any) -> None:
         is_linear = isinstance(module, nn.Linear)
-        if is_linear and not (guards.ordinary(module.weight) and module.weight.dim() == 2):
-            # Quantised or sharded, it is a linear map all the same.
+        if is_linear and not (guards.plain_floats(module.weight) and module.weight.dim() == 2):
+            # A quantised or sharded layer is still a linear map, so a plain one stands in.
             twin = nn.Linear(module.in_features, module.out_features, False, device="meta")
-            twin._parameters["weight"] = _random(twin.weight.shape)  # type: ignore[assignment]
+            own_parameters(twin)["weight"] = _random_weight(twin.weight.shape)
             self.pairs[module] = twin
             return
         twin = self.pairs[module] = object.__new__(stock_class(module))
         nn.Module.__init__(twin)
-        for name in ("_parameters", "_buffers", "_modules"):
-            vars(twin)[name] = {key: self._copy(x) for key, x in vars(module)[name].items()}
+        for members in (own_parameters, own_buffers, own_modules):
+            members(twin).update({key: self._copy(x) for key, x in members(module).items()})
         for name, value in vars(module).items():
             if name not in vars(twin) and not name.startswith(_NOT_COPIED):
                 vars(twin)[name] = False if name in _SWITCHED_OFF else self._copy(value)
         if type(vars(twin).get("chunk_size")) is int:
-            vars(twin)["chunk_size"] = SPAN
+            vars(twin)["chunk_size"] = TWIN_WINDOW
 
     def _copy(self, value: Any) -> Any:
         from transformers import PreTrainedConfig
@@ -111,12 +113,12 @@ class Twins:
         return type(value)(map(self._copy, value)) if type(value) in (list, tuple) else value
 
 
-def repeated_layers(layers: list[nn.Module], kinds: Any) -> Iterator[nn.Module]:
-    """Those that are like two earlier ones, apart from the last. A probe can pass over them."""
+def repeated_layers(layers: list[nn.Module], layer_types: Any) -> Iterator[nn.Module]:
+    """The layers that a probe can skip: all but the last that are built like two earlier ones."""
     seen: list[Any] = []
-    for at, layer in enumerate(layers[:-1]):
-        parts = [(type(part), probe.settings(part, "layer_idx")) for part in layer.modules()]
-        outline = (kinds[at] if kinds and at < len(kinds) else None, parts)
+    for index, layer in enumerate(layers[:-1]):
+        parts = [(type(part), probe.settings_of(part, "layer_idx")) for part in layer.modules()]
+        outline = (layer_types[index] if layer_types and index < len(layer_types) else None, parts)
         if seen.count(outline) >= 2:
             yield layer
         else:
@@ -124,42 +126,50 @@ def repeated_layers(layers: list[nn.Module], kinds: Any) -> Iterator[nn.Module]:
 
 
 def _product(x: Tensor, weight: Tensor) -> Tensor:
-    """In float64, so that a token's result does not depend on how many others there are."""
+    """`x @ weight`, in float64 so that a token's rounding does not depend on the token count."""
     wide, channels = x.double(), x.shape[-1]
-    if weight.dim() > 1 and weight.stride()[-2:] == (1, 1) and channels > _FOLDED:
-        groups = F.pad(wide, (0, -channels % _FOLDED)).unflatten(-1, (-1, _FOLDED))
-        wide, weight = groups.sum(-2) * groups.shape[-2] ** -0.5, weight[..., :_FOLDED, :]
+    is_large = weight.dim() > 1 and weight.stride()[-2:] == (1, 1)
+    if is_large and channels > _FOLDED_CHANNELS:
+        groups = F.pad(wide, (0, -channels % _FOLDED_CHANNELS)).unflatten(
+            -1, (-1, _FOLDED_CHANNELS)
+        )
+        wide, weight = groups.sum(-2) * groups.shape[-2] ** -0.5, weight[..., :_FOLDED_CHANNELS, :]
     return (wide @ weight.double()).to(x.dtype)
 
 
-class Running(TorchFunctionMode):
+class TwinMode(TorchFunctionMode):
     """The mode that a twin runs in: large products are cheap, with no dropout or jitter."""
 
     def __init__(self) -> None:
         super().__init__()
+        # The result of each embedding lookup, as a leaf whose gradient a probe can ask for.
         self.embeddings: list[Tensor] = []
-        self.ranges: list[int] = []
+        # The length of each `torch.arange` that was called.
+        self.arange_lengths: list[int] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.dropout:
             return args[0]
-        if func is Tensor.uniform_:  # The jitter of a router.
-            return args[0].fill_(sum(args[1:] or (0, 1)) / 2)
+        if func is Tensor.uniform_:  # A router's jitter becomes the middle of its range.
+            noise, *bounds = args
+            return noise.fill_(sum(bounds or (0, 1)) / 2)
         if func is F.scaled_dot_product_attention:
             kwargs = {**kwargs, "dropout_p": 0.0}
         if func is F.linear and len(args) > 1:
-            bias = args[2] if len(args) > 2 else kwargs.get("bias")
-            return _product(args[0], args[1].t()) + (0 if bias is None else bias)
+            x, weight, *rest = args
+            bias = rest[0] if rest else kwargs.get("bias")
+            return _product(x, weight.t()) + (0 if bias is None else bias)
         if func in (torch.matmul, torch.bmm, torch.mm, Tensor.matmul) and not kwargs:
             return _product(*args)
         if func is torch.addmm and not kwargs:
-            return args[0] + _product(*args[1:])
+            bias, *factors = args
+            return bias + _product(*factors)
         if func is F.embedding:
-            indices, table = args[:2]  # The table may have fewer rows than the probe has tokens.
+            indices, table, *_ = args  # The table may have fewer rows than the probe has tokens.
             self.embeddings.append(table[indices % len(table)].detach().requires_grad_())
             return self.embeddings[-1].clone()
         result = func(*args, **kwargs)
         if func is torch.arange:
-            self.ranges.append(len(result))
+            self.arange_lengths.append(len(result))
         return result

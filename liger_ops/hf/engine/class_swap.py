@@ -10,11 +10,12 @@ from typing import Any
 
 from torch import nn
 
-# In the instance's __dict__, as plain data: it is pickled, and its coming and going is what makes
-# torch.compile drop a graph of the other class.
+# The instance attribute that holds the options of the patch, as plain data that is pickled. Adding
+# or removing it also makes torch.compile drop the graphs that it traced with the previous class.
 STATE = "_liger_patch"
-# Beside it, what a patched instance needs at run time. It is not pickled.
-RUN_TIME = "_liger_run_time"
+# The instance attribute that holds `Plan.runtime_state`, which is not pickled.
+RUNTIME_STATE = "_liger_runtime_state"
+# The class attribute that points from a patched class to the class that it was made from.
 _STOCK = "_liger_stock"
 
 _subclasses: dict[Hashable, type] = {}
@@ -25,7 +26,7 @@ def _without_patch(cls: type) -> type:
         return vars(cls)[_STOCK]
     if not hasattr(cls, _STOCK):
         return cls
-    # Something, such as FSDP, has since put a subclass of its own on top.
+    # FSDP or the like has subclassed the patched class, so rebuild its subclass on the stock one.
     key = (cls, "unpatched")
     if key not in _subclasses:
         members = {k: v for k, v in vars(cls).items() if k not in ("__dict__", "__weakref__")}
@@ -34,41 +35,48 @@ def _without_patch(cls: type) -> type:
 
 
 def stock_class(module: nn.Module) -> Any:
+    """The class that the module would have if it had never been patched."""
     return _without_patch(type(module))
 
 
 def patched_class(
     stock: type, key: Hashable, members: Callable[[], dict[str, Any]], mixin: type | None = None
 ) -> type:
-    """`mixin` goes behind `stock`, where `super()` finds it, unless it derives from `stock`."""
+    """The subclass of `stock` that has `members()`. It is made once for each key.
+
+    `mixin` follows `stock` among the bases, where the stock class's `super()` calls reach it. A
+    mixin that itself derives from `stock` is the only base.
+    """
     if (stock, key) not in _subclasses:
         bases = (
             (stock,) if mixin is None else (mixin,) if issubclass(mixin, stock) else (stock, mixin)
         )
-        # transformers keys tables on a class's printed name.
+        # transformers looks classes up by their printed name, so that must not change.
         names = {name: getattr(stock, name) for name in ("__module__", "__qualname__", "__doc__")}
-        namespace = {**names, _STOCK: stock, "__reduce_ex__": _reduce, **members()}
+        namespace = {**names, _STOCK: stock, **members()}
         _subclasses[stock, key] = type(stock)(stock.__name__, bases, namespace)  # type: ignore[misc]
     return _subclasses[stock, key]
 
 
 def set_class(
-    module: nn.Module, cls: type, state: dict[str, Any] | None, run_time: Any = None
+    module: nn.Module, cls: type, state: dict[str, Any] | None, runtime_state: Any = None
 ) -> None:
     module.__class__ = cls
     attributes = vars(module)
-    for name, value in ((STATE, state), (RUN_TIME, run_time)):
+    for name, value in ((STATE, state), (RUNTIME_STATE, runtime_state)):
         attributes.pop(name, None)
         if value is not None:
             attributes[name] = value
-    # Accelerate's hooks keep the method that they wrapped, and leave it behind when removed.
+    # Accelerate's hooks keep the bound method that they wrapped, and leave it on the instance when
+    # they are removed. It has to follow the class.
     for name in ("_old_forward", "forward"):
         bound = attributes.get(name)
-        if isinstance(bound, MethodType) and bound.__self__ is module and is_own(bound, cls):
+        is_bound_here = isinstance(bound, MethodType) and bound.__self__ is module
+        if is_bound_here and is_class_forward(bound, cls):
             attributes[name] = MethodType(cls.forward, module)  # type: ignore[attr-defined]
 
 
-def is_own(bound: Any, cls: type) -> bool:
+def is_class_forward(bound: Any, cls: type) -> bool:
     """Whether a bound method is just the class's `forward`, patched or not."""
     function = getattr(bound, "__func__", None)
     stock: Any = _without_patch(cls)
@@ -76,10 +84,3 @@ def is_own(bound: Any, cls: type) -> bool:
         getattr(sub, "forward", None) for sub in _subclasses.values() if issubclass(sub, stock)
     )
     return function is stock.forward or any(function is forward for forward in patched)
-
-
-def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
-    from .patching import revive
-
-    state = {name: value for name, value in module.__getstate__().items() if name != RUN_TIME}
-    return revive, (stock_class(module),), state

@@ -3,6 +3,8 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -10,32 +12,25 @@ from torch import Tensor, nn
 
 from torch_library_defs.core.op import as_tuple
 
-Settings = tuple[tuple[str, Any], ...]
+from .guards import Settings
 
 _TOLERANCE = 2e-5
 
 
-def settings(module: nn.Module, *but: str) -> Settings:
-    """The plain attributes that a probe's verdict rests on, such as nn.GELU's `approximate`."""
+def settings_of(module: nn.Module, *excluded: str) -> Settings:
+    """The public strings and numbers that a probe depends on, such as nn.GELU's `approximate`."""
     return tuple(
         (name, value)
         for name, value in vars(module).items()
         if isinstance(value, (str, int, float))
-        and name not in ("training", *but)
-        and name[0] != "_"
+        and name not in ("training", *excluded)
+        and not name.startswith("_")
     )
-
-
-def still_has(module: nn.Module, probed: Settings) -> bool:
-    for name, value in probed:  # noqa: SIM110  (a generator would slow every call)
-        if getattr(module, name, None) != value:
-            return False
-    return True
 
 
 @contextlib.contextmanager
 def probing() -> Iterator[None]:
-    """On CPU with gradients, whatever the caller is in, and leaving its random numbers alone."""
+    """Runs on the CPU with gradients and a fixed seed, and then restores the caller's state."""
     with (
         torch.random.fork_rng(devices=[]),
         torch.device("cpu"),
@@ -54,7 +49,7 @@ def sample(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 def attempt(function: Callable[..., Any], *args: Any) -> tuple[Tensor, ...] | None:
-    """The results, or None: a function that rejects the probe is not what it was taken for."""
+    """The function's tensors, or None if it raises or returns anything else."""
     try:
         results = as_tuple(function(*args))
     except Exception:
@@ -65,14 +60,17 @@ def attempt(function: Callable[..., Any], *args: Any) -> tuple[Tensor, ...] | No
 def _values_and_gradients(function: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]:
     leaves = [tensor.clone().requires_grad_() for tensor in inputs]
     results = as_tuple(function(*(leaf.clone() for leaf in leaves)))
-    weights = [torch.arange(r.numel()).sin().add(0.5).reshape(r.shape).to(r.dtype) for r in results]
-    return [*results, *torch.autograd.grad(results, leaves, weights)]
+    # Uneven output gradients expose errors that would cancel in a plain sum.
+    upstream = [
+        torch.arange(r.numel()).sin().add(0.5).reshape(r.shape).to(r.dtype) for r in results
+    ]
+    return [*results, *torch.autograd.grad(results, leaves, upstream)]
 
 
 def same_results(
     first: Sequence[Tensor] | None, second: Sequence[Tensor] | None, tolerance: float = _TOLERANCE
 ) -> bool:
-    """None stands for a run that failed, which matches nothing."""
+    """Whether two runs gave the same tensors. None stands for a failed run, and matches nothing."""
     if first is None or second is None or len(first) != len(second):
         return False
     return all(
@@ -89,6 +87,14 @@ def agree(
     *inputs: Tensor,
     tolerance: float = _TOLERANCE,
 ) -> bool:
-    """Results and gradients, each within the tolerance relative to its largest element."""
+    """Whether results and gradients match, each to within `tolerance` of its largest element."""
     first, second = (attempt(_values_and_gradients, side, inputs) for side in (stock, ours))
     return same_results(first, second, tolerance)
+
+
+def is_third_party(function: Any) -> bool:
+    """Whether it is a partial, or a function that neither transformers nor torch defines."""
+    if not isinstance(function, FunctionType):
+        return isinstance(function, partial)
+    # `__module__` would mislead, since `functools.wraps` copies it from the wrapped function.
+    return not function.__globals__["__name__"].startswith(("transformers.", "torch."))

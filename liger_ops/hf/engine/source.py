@@ -10,6 +10,7 @@ import pickle
 import textwrap
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cache
+from itertools import pairwise
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -17,10 +18,50 @@ from torch import nn
 
 
 class SourceUnavailableError(Exception):
-    pass
+    """The method cannot be edited. The message completes "its forward ..." in the report."""
+
+
+def walk(root: ast.AST) -> list[Any]:
+    """The same nodes as `ast.walk`, in the same order, but faster."""
+    nodes = [root]
+    for node in nodes:
+        for field in node._fields:
+            value = getattr(node, field, None)
+            if isinstance(value, ast.AST):
+                nodes.append(value)
+            elif isinstance(value, list):
+                nodes += [item for item in value if isinstance(item, ast.AST)]
+    return nodes
+
+
+def load(name: str) -> ast.Name:
+    """An expression that reads the variable."""
+    return ast.Name(name, ast.Load())
+
+
+def assigned_name(statement: ast.AST) -> str | None:
+    """`name`, for a statement `name = ...`."""
+    match statement:
+        case ast.Assign(targets=[ast.Name(id=name)]):
+            return name
+    return None
+
+
+def _named(nodes: list[Any], name: str, context: type[ast.expr_context]) -> list[ast.Name]:
+    return [
+        n for n in nodes if isinstance(n, ast.Name) and n.id == name and isinstance(n.ctx, context)
+    ]
+
+
+def mentions(
+    root: ast.AST, name: str, context: type[ast.expr_context] = ast.expr_context
+) -> list[ast.Name]:
+    """The uses of a variable under a node. `ast.Load` selects reads, and `ast.Store` writes."""
+    return _named(walk(root), name, context)
 
 
 def _compile(tree: ast.FunctionDef, free: Iterable[str], like: CodeType) -> CodeType:
+    """Compiles the function inside another one, so that the `free` names become its closure."""
     outer: Any = ast.parse(f"def outer({', '.join(free)}): pass")
     outer.body[0].body = [tree]
     code = compile(ast.fix_missing_locations(outer), like.co_filename, "exec", dont_inherit=True)
@@ -29,13 +70,15 @@ def _compile(tree: ast.FunctionDef, free: Iterable[str], like: CodeType) -> Code
     return code
 
 
-def _outline(code: CodeType) -> tuple[Any, ...]:
+def _fingerprint(code: CodeType) -> tuple[Any, ...]:
+    """Enough of a code object to notice that its source file has changed since the import."""
     numbers = {c for c in code.co_consts if isinstance(c, (int, float))}
     return set(code.co_names), set(code.co_varnames), set(code.co_freevars), numbers
 
 
 @cache
-def _parse(function: FunctionType) -> ast.FunctionDef:
+def _pickled_tree(function: FunctionType) -> bytes:
+    """The syntax tree as a pickle, which is many times faster to load than a tree is to copy."""
     try:
         lines, first = inspect.getsourcelines(function)
         tree = ast.parse(textwrap.dedent("".join(lines))).body[0]
@@ -51,9 +94,9 @@ def _parse(function: FunctionType) -> ast.FunctionDef:
         if isinstance(node, ast.arg):
             node.annotation = None
     code = function.__code__
-    if _outline(_compile(tree, code.co_freevars, code)) != _outline(code):
+    if _fingerprint(_compile(tree, code.co_freevars, code)) != _fingerprint(code):
         raise SourceUnavailableError("differs from its source")
-    return tree
+    return pickle.dumps(tree)
 
 
 def _holds(cell: CellType, value: Any) -> bool:
@@ -64,7 +107,7 @@ def _holds(cell: CellType, value: Any) -> bool:
 
 
 def _decorated_chain(function: Any) -> list[FunctionType]:
-    """From the outermost wrapper to the method itself."""
+    """The functions from the outermost decorator's wrapper down to the method itself."""
     chain = [function]
     while isinstance(chain[-1], FunctionType) and hasattr(chain[-1], "__wrapped__"):
         inner = chain[-1].__wrapped__
@@ -86,23 +129,29 @@ def _copy(function: FunctionType, code: CodeType, closure: Iterable[CellType]) -
 
 
 class Method:
-    """One module's own copy of a method's syntax tree."""
+    """One module's own copy of a method's syntax tree.
+
+    Rules search the tree many times, so the list of its nodes is kept between edits. Change the
+    tree only through `replace`, `insert` and `add_keyword`, which drop that list.
+    """
 
     def __init__(self, function: Any, module: nn.Module) -> None:
         self._chain = _decorated_chain(function)
         self.function, self.module = self._chain[-1], module
-        # Copying by pickle is many times faster than copy.deepcopy.
-        self.tree: ast.FunctionDef = pickle.loads(pickle.dumps(_parse(self.function)))
+        self.tree: ast.FunctionDef = pickle.loads(_pickled_tree(self.function))
         self.self_name = self.tree.args.args[0].arg
         self.parameters = {arg.arg for arg in (*self.tree.args.args, *self.tree.args.kwonlyargs)}
         self.kwargs_name = self.tree.args.kwarg and self.tree.args.kwarg.arg
+        # The values that the edits refer to, by the name of their closure variable.
         self._bound: dict[str, Hashable] = {}
+        self._walked: list[Any] | None = None
 
     @property
     def edited(self) -> bool:
         return bool(self._bound)
 
     def key(self) -> Hashable:
+        """Equal for two copies of one method if they were edited in the same way."""
         return ast.dump(self.tree), tuple(self._bound.values())
 
     def resolve(self, node: ast.expr) -> Any:
@@ -119,9 +168,10 @@ class Method:
         return self.function.__globals__.get(node.id) if is_global else None
 
     def constant(self, value: Hashable) -> ast.Name:
+        """An expression whose value is this object, which is put in the function's closure."""
         name = f"_liger_{len(self._bound)}"
         self._bound[name] = value
-        return ast.Name(name, ast.Load())
+        return load(name)
 
     def call(
         self, helper: Callable[..., Any], *args: ast.expr, keywords: Iterable[ast.keyword] = ()
@@ -129,59 +179,63 @@ class Method:
         return ast.Call(self.constant(helper), list(args), list(keywords))
 
     def replace(self, old: ast.AST, new: ast.AST) -> None:
-        """`new` may contain `old`."""
-        for parent in list(ast.walk(self.tree)):
-            for field, value in ast.iter_fields(parent):
+        """Puts `new` in the place of `old`, which it may contain."""
+        for parent in self._all_nodes():
+            for field in parent._fields:
+                value = getattr(parent, field, None)
                 if value is old:
                     setattr(parent, field, ast.copy_location(new, old))
                 elif isinstance(value, list) and old in value:
                     value[value.index(old)] = ast.copy_location(new, old)
+        self._walked = None
 
-    def insert(self, at: int, source: str) -> None:
+    def insert(self, index: int, source: str) -> None:
         """Puts a statement at that place in the body, with the line number of its neighbour."""
         body = self.tree.body
-        line = body[min(at, len(body) - 1)].lineno
-        body.insert(at, ast.increment_lineno(ast.parse(source).body[0], line - 1))
+        line = body[min(index, len(body) - 1)].lineno
+        body.insert(index, ast.increment_lineno(ast.parse(source).body[0], line - 1))
+        self._walked = None
+
+    def add_keyword(self, call: ast.Call, keyword: ast.keyword) -> None:
+        call.keywords.append(keyword)
+        self._walked = None
+
+    def _all_nodes(self) -> list[Any]:
+        if self._walked is None:
+            self._walked = walk(self.tree)
+        return self._walked
 
     def nodes(self, kind: type[Any]) -> list[Any]:
-        return [node for node in ast.walk(self.tree) if isinstance(node, kind)]
+        return [node for node in self._all_nodes() if isinstance(node, kind)]
+
+    def mentions(
+        self, name: str, context: type[ast.expr_context] = ast.expr_context
+    ) -> list[ast.Name]:
+        """The uses of a variable in the whole method."""
+        return _named(self._all_nodes(), name, context)
+
+    def values_assigned_to(self, name: str) -> list[ast.expr]:
+        """The right-hand side of each statement `name = ...`."""
+        return [s.value for s in self.nodes(ast.Assign) if assigned_name(s) == name]
 
     def blocks(self) -> Iterator[list[ast.stmt]]:
         """Every list of statements."""
-        for node in list(ast.walk(self.tree)):
+        for node in self._all_nodes():
             for field in ("body", "orelse"):
                 if isinstance(block := getattr(node, field, None), list):
                     yield block
 
     def build(self) -> FunctionType:
+        """Compiles the edited tree, and puts copies of the stock decorators' wrappers round it."""
         stock = self.function.__code__
         cells = dict(zip(stock.co_freevars, self.function.__closure__ or (), strict=True))
         cells |= {name: CellType(value) for name, value in self._bound.items()}
         code = _compile(self.tree, cells, stock)
         built = _copy(self.function, code, (cells[name] for name in code.co_freevars))
-        for at in reversed(range(len(self._chain) - 1)):
-            wrapper, inner = self._chain[at : at + 2]
+        for wrapper, inner in reversed(list(pairwise(self._chain))):
             closure = [
                 CellType(built) if _holds(c, inner) else c for c in wrapper.__closure__ or ()
             ]
             built, wrapped = _copy(wrapper, wrapper.__code__, closure), built
             vars(built)["__wrapped__"] = wrapped
         return built
-
-
-def assigned_name(statement: ast.AST) -> str | None:
-    """`name`, for a statement `name = ...`."""
-    match statement:
-        case ast.Assign(targets=[ast.Name(id=name)]):
-            return name
-    return None
-
-
-def mentions(node: ast.AST, name: str, context: type[ast.expr_context] | None = None) -> list[Any]:
-    return [
-        found
-        for found in ast.walk(node)
-        if isinstance(found, ast.Name)
-        and found.id == name
-        and isinstance(found.ctx, context or ast.expr_context)
-    ]

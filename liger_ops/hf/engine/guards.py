@@ -1,0 +1,105 @@
+"""Checks made on every call, since hooks, adapters and sharding can arrive after the patch."""
+
+import sys
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_library_defs.core.checks import FLOATS
+from torch_library_defs.core.sharded import has_rules, is_sharded
+from torch_library_defs.core.torch_internals import COMPOSABLE_PACKAGE, has_hooks, own_forward_hooks
+
+# The names and values of some of a module's attributes.
+Settings = tuple[tuple[str, Any], ...]
+
+# The packages whose hooks only place weights or record outputs, and take tensors of any shape.
+HARMLESS_HOOKS = (
+    "torch.distributed.fsdp",
+    COMPOSABLE_PACKAGE,
+    "deepspeed.runtime.zero",
+    "transformers.utils.output_capturing",
+)
+
+
+def plain_floats(*tensors: Any) -> bool:
+    """Whether each is a floating tensor or None, and no subclass such as a quantised weight."""
+    for tensor in tensors:
+        if tensor is not None and (
+            type(tensor) not in (Tensor, nn.Parameter) or tensor.dtype not in FLOATS
+        ):
+            return False
+    return True
+
+
+def load_sharding_rules() -> None:
+    """Registers the ops' DTensor rules, unless the process has not even imported DTensor."""
+    if "torch.distributed.tensor" in sys.modules:
+        from liger_ops import distributed  # noqa: F401
+
+
+def sharded_alike(
+    activations: tuple[Any, ...], parameters: tuple[Any, ...], unsplit_dims: int
+) -> bool:
+    """Whether these are DTensors on which an op keeps the layout that the stock code would.
+
+    The activations' last `unsplit_dims` dimensions must not be sharded.
+    """
+    first = activations[0]
+    if not is_sharded(first):
+        return False
+    for tensor in (*activations, *parameters):
+        if tensor is not None and not (is_sharded(tensor) and tensor.dtype in FLOATS):
+            return False
+    for placement in first.placements:
+        if not (placement.is_replicate() or placement.is_shard()):
+            return False
+        if placement.is_shard() and placement.dim >= first.dim() - unsplit_dims:
+            return False
+    if any(tensor.placements != first.placements for tensor in activations):
+        return False
+    if not compiling():
+        load_sharding_rules()
+    return has_rules()
+
+
+def settings_unchanged(module: nn.Module, probed: Settings) -> bool:
+    """Whether the attributes still have the values that they had when the module was probed."""
+    for name, value in probed:  # noqa: SIM110  (a generator would slow every call)
+        if getattr(module, name, None) != value:
+            return False
+    return True
+
+
+def forward_is_replaced(module: nn.Module) -> bool:
+    """Whether the instance has a `forward` of its own that is not simply its class's."""
+    if "forward" not in module.__dict__:
+        return False
+    # Removing an accelerate hook leaves the class's forward bound on the instance.
+    own = module.__dict__["forward"]
+    return not (isinstance(own, MethodType) and own.__func__ is type(module).forward)
+
+
+def can_bypass(module: nn.Module) -> bool:
+    """Whether nothing would notice if the module's work were done without calling it."""
+    return not (has_hooks(module) or forward_is_replaced(module))
+
+
+def only_hooked_by(module: nn.Module, packages: tuple[str, ...]) -> bool:
+    """Whether every hook on the module is from these packages, or is accelerate's device hook."""
+    hooks = own_forward_hooks(module)
+    if hooks is None:
+        return False
+    for hook in hooks:
+        # Modules that FSDP shards as a group have functions for hooks, not methods.
+        owner = type(hook.__self__) if isinstance(hook, MethodType) else hook
+        if not (getattr(owner, "__module__", None) or "").startswith(packages):
+            return False
+    if not forward_is_replaced(module):
+        return True
+    return type(module.__dict__.get("_hf_hook")).__name__ == "AlignDevicesHook"
+
+
+def compiling() -> bool:
+    return torch.compiler.is_dynamo_compiling()

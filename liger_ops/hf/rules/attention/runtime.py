@@ -1,0 +1,190 @@
+"""`DocumentMask`, which the layers get in place of a dense causal mask, and attention under it.
+
+A query is "fully masked" if it sees no key at all, as the padding at the start of a row does.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from liger_ops import functional
+from liger_ops.devices import has_flash_attention
+from torch_library_defs.core.data_dependent import find_runs, true_indices
+from torch_library_defs.core.precision import product_dtype
+from torch_library_defs.core.torch_internals import constant_while_tracing
+
+from ...engine import guards
+
+# Marks the class of a module whose attention can take a `DocumentMask`.
+TAKES_DOCUMENT_MASK = "_liger_takes_document_mask"
+
+
+class AttentionForm(NamedTuple):
+    """What one of transformers' attention functions computes."""
+
+    function: Any
+    has_sinks: bool
+    # Whether a fully masked query gives 0. Under an additive mask it averages its whole row.
+    zeroes_fully_masked: bool
+    # The options that the function takes and the op does not.
+    other_options: tuple[str, ...]
+
+
+class MaskInputs(NamedTuple):
+    """All that a causal mask is built from, but for its window. The tensors are `[B, S]`."""
+
+    # True at real tokens and False at padding; None if nothing is padded.
+    real: Tensor | None
+    # A query sees only keys with its own id. They rise along a row, and are None if not packed.
+    document_ids: Tensor | None
+    # The dtype of an additive mask; None for a boolean one.
+    additive_dtype: torch.dtype | None
+
+
+class VarlenLayout(NamedTuple):
+    """The tokens that the layers get, as `varlen_attention` takes them."""
+
+    cu_seqlens: Tensor
+    max_seqlen: int
+    # The indices of the padding that follows a row's first real token.
+    padding: Tensor | None = None
+    # True at the padding before a row's first real token, which is a document of its own.
+    fully_masked: Tensor | None = None
+
+
+class DocumentMask(NamedTuple):
+    inputs: MaskInputs
+    window: int | None
+    # The flat indices of the tokens that the layers get, as one row; None if they get the batch.
+    kept: Tensor | None
+    # These two are None if the stock attention is to run.
+    form: AttentionForm | None
+    layout: VarlenLayout | None
+
+
+def layout_of_whole_rows(batch_size: int, length: int, device: torch.device) -> VarlenLayout:
+    cu_seqlens = torch.arange(batch_size + 1, device=device, dtype=torch.int32) * length
+    return VarlenLayout(cu_seqlens, length)
+
+
+def find_layout(inputs: MaskInputs, kept: Tensor | None) -> VarlenLayout:
+    """The layout of a padded or packed batch. Finding it waits for the device."""
+
+    def of_kept_tokens(grid: Tensor) -> Tensor:
+        return grid.flatten() if kept is None else grid.flatten()[kept]
+
+    real = inputs.real
+    # A padded row has two documents: what precedes its first real token, and the rest.
+    ids = inputs.document_ids if real is None else real.cumsum(1) > 0
+    assert ids is not None
+    batch_size, length = ids.shape
+    # With these added, no two rows have an id in common.
+    row_offsets = torch.arange(batch_size, device=ids.device)[:, None] * (length + 1)
+    cu_seqlens, max_seqlen = find_runs(of_kept_tokens(ids + row_offsets))
+    if real is None:
+        return VarlenLayout(cu_seqlens, max_seqlen)
+    leading, padded = of_kept_tokens(~ids), of_kept_tokens(ids & ~real)
+    if guards.compiling():
+        return VarlenLayout(cu_seqlens, max_seqlen, true_indices(padded), leading)
+    # Eager mode can look at the data, and spare every layer the work for a part that is empty.
+    any_padded, any_leading = torch.stack((padded, leading)).any(1).tolist()
+    padding = true_indices(padded) if any_padded else None
+    return VarlenLayout(cu_seqlens, max_seqlen, padding, leading if any_leading else None)
+
+
+def without_padding(grid: Tensor, kept: Tensor) -> Tensor:
+    """Turns `[B, S, ...]` into `[1, T, ...]`."""
+    # The result must not be a view, for which a compiled first layer would need a graph of its own.
+    return grid.flatten(0, 1)[None].index_select(1, kept.to(grid.device))
+
+
+def with_padding(row: Tensor, kept: Tensor, real: Tensor) -> Tensor:
+    """Turns `[1, T, ...]` into `[B, S, ...]`, with zeros for the tokens that were left out."""
+    grid = row.new_zeros((real.numel(), *row.shape[2:]))
+    return grid.index_copy(0, kept.to(row.device), row[0]).unflatten(0, real.shape)
+
+
+def dense_mask(inputs: MaskInputs, window: int | None, length: int, device: torch.device) -> Tensor:
+    """The `[1 or B, 1, S, S]` mask that transformers builds."""
+    real, ids, dtype = inputs
+    positions = torch.arange(length, device=device)
+    visible = positions[:, None] >= positions
+    if window is not None:
+        visible = visible & (positions[:, None] < positions + window)
+    visible = visible[None, None]
+    if real is not None:
+        visible = visible & real[:, None, None, :]
+    if ids is not None:
+        visible = visible & (ids[:, None, :, None] == ids[:, None, None, :])
+    if dtype is None:
+        return visible
+    return torch.where(visible, torch.zeros((), dtype=dtype, device=device), torch.finfo(dtype).min)
+
+
+@constant_while_tracing
+def _op_is_faster(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    """False for 16 bits on an accelerator where the op would have to run its slow reference."""
+    return (
+        device.type == "cpu" or dtype.itemsize > 2 or has_flash_attention(device, dtype, head_size)
+    )
+
+
+def _op_can_run(
+    function: Any, mask: DocumentMask, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
+) -> bool:
+    form, layout = mask.form, mask.layout
+    if form is None or layout is None or function is not form.function or options.get("dropout"):
+        return False
+    # Padding is also fully masked once the window has moved past the row's last real token.
+    may_be_fully_masked = layout.fully_masked is not None or (
+        layout.padding is not None and mask.window is not None
+    )
+    if may_be_fully_masked and not form.zeroes_fully_masked:
+        return False
+    for name in form.other_options:
+        if options.get(name) is not None:
+            return False
+    if not guards.plain_floats(q, k, v, options.get("s_aux")):
+        return False
+    return _op_is_faster(q.device, product_dtype(v), int(q.shape[-1]))
+
+
+def _run_op(
+    qkv: Any, layout: VarlenLayout, window: int | None, scale: float | None, sinks: Tensor | None
+) -> Tensor:
+    """Takes q, k and v as `[B, H, S, D]`, and returns `[B, S, H, D]`."""
+    batch_size, _, length, _ = qkv[0].shape
+    q, k, v = (part.transpose(1, 2).flatten(0, 1) for part in qkv)
+    value_size = v.shape[-1]
+    if value_size != q.shape[-1]:  # Latent attention has narrower values than keys.
+        v = F.pad(v, (0, q.shape[-1] - value_size))
+    result = functional.varlen_attention(
+        q, k, v, layout.cu_seqlens, layout.max_seqlen, True, window, scale, sinks, layout.padding
+    )
+    if value_size != q.shape[-1]:
+        result = result[..., :value_size].contiguous()
+    if layout.fully_masked is not None:
+        result = result.masked_fill(layout.fully_masked[:, None, None], 0)
+    return result.view(batch_size, length, *result.shape[1:])
+
+
+def attend(
+    function: Any, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, /, **options: Any
+) -> Any:
+    """Takes the place of `attention_interface(module, q, k, v, mask, ...)`."""
+    if not isinstance(mask, DocumentMask):
+        return function(module, q, k, v, mask, **options)
+    inputs, window, kept, form, layout = mask
+    if form is not None and layout is not None and _op_can_run(function, mask, q, k, v, options):
+        sinks = options.get("s_aux") if form.has_sinks else None
+        return _run_op((q, k, v), layout, window, options.get("scaling"), sinks), None
+    # The stock function needs the dense mask after all, and any padding put back.
+    real = inputs.real
+    if kept is None or real is None:
+        dense = dense_mask(inputs, window, q.shape[2], q.device)
+        return function(module, q, k, v, dense, **options)
+    padded = [with_padding(x.transpose(1, 2), kept, real).transpose(1, 2) for x in (q, k, v)]
+    dense = dense_mask(inputs, window, real.shape[1], q.device)
+    return without_padding(function(module, *padded, dense, **options)[0], kept), None

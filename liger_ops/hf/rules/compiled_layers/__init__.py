@@ -1,0 +1,1 @@
+"""`compile=True`: compiles each layer for any number of tokens. Like layers share graphs."""

@@ -1,0 +1,62 @@
+"""Finds out whether a `DocumentMask` can stand in for the result of a mask function."""
+
+import inspect
+import itertools
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from ...engine import probe
+from ...engine.twin import TWIN_WINDOW
+from ..attention.runtime import MaskInputs, dense_mask
+from .call import CACHE_ARGUMENTS, MaskFunction, read_mask_inputs
+
+
+def mask_internals(implementation: str) -> tuple[Any, ...]:
+    """All that a mask function may call, any of which can be rebound."""
+    from transformers import masking_utils
+
+    registry = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
+    return *vars(masking_utils).values(), registry.get(implementation)
+
+
+def _builds_our_mask(create: Any, config: Any, window: int | None) -> bool:
+    """Compares it with `dense_mask`, with and without padding, packing and an empty cache."""
+    from transformers import DynamicCache
+
+    mask = torch.tensor([[0, 0, 1, 1, 1, 1, 1, 0], [1, 1, 0, 1, 1, 1, 0, 0]])
+    packed = torch.tensor([[0, 1, 0, 1, 2, 3, 4, 0], [5, 6, 7, 8, 9, 11, 12, 12]])
+    batch_size, length = mask.shape
+    parameters = inspect.signature(create).parameters
+    cache_name = next(name for name in reversed(CACHE_ARGUMENTS) if name in parameters)
+    for given, positions, cached in itertools.product((mask, None), (packed, None), (False, True)):
+        arguments = {
+            "config": config,
+            "inputs_embeds": probe.sample(batch_size, length, 1),
+            "attention_mask": given,
+            "position_ids": positions,
+            cache_name: DynamicCache() if cached else None,
+        }
+        stock = create(**arguments)
+        inputs = read_mask_inputs(arguments, default_positions=False, checks_data=False)
+        ours = dense_mask(inputs, window, length, mask.device)
+        if stock is None:  # SDPA takes no mask for a plain causal one.
+            stock = dense_mask(MaskInputs(None, None, None), None, length, mask.device)
+        if stock.dtype != ours.dtype or not bool((stock == ours).all()):
+            return False
+    return True
+
+
+def recognise(create: Any, twin_config: Any) -> MaskFunction | None:
+    """None unless `create` is transformers' own code and builds a causal or sliding mask."""
+    code = (create, *mask_internals(twin_config._attn_implementation))
+    if not isinstance(create, FunctionType) or any(map(probe.is_third_party, code)):
+        return None
+    for window in (None, TWIN_WINDOW):
+        try:
+            if _builds_our_mask(create, twin_config, window):
+                return MaskFunction(create, is_sliding=window is not None)
+        except Exception:  # A function that fails on these arguments is of some other kind.
+            return None
+    return None

@@ -1,0 +1,67 @@
+"""Plans the edits of a decoder, and reports what its probe allows."""
+
+from torch import nn
+
+from ...engine.plan import Plan
+from ..attention.runtime import TAKES_DOCUMENT_MASK
+from .edit import edit_decoder, find_decoder
+from .monitor import Monitor
+from .request import TAKES_REQUEST
+from .runtime import wrap_decoder
+
+# The note that holds a decoder's list of layers.
+_LAYERS = "decoder layers"
+
+
+def add_to(plan: Plan) -> None:
+    source = find_decoder(plan)
+    if source is None:
+        return
+    edit_decoder(source)
+    plan.wrap_forward(wrap_decoder)
+    plan.add_marker(TAKES_REQUEST)
+    plan.runtime_state = Monitor(plan.module, source)
+    if source.loop is not None:
+        plan.notes[_LAYERS] = getattr(plan.module, source.loop.layers_name)
+
+
+def is_decoder(plan: Plan) -> bool:
+    return isinstance(plan.runtime_state, Monitor)
+
+
+def layers_of(plan: Plan) -> nn.ModuleList | None:
+    """The layers, if the module is a decoder with a plain loop over them."""
+    return plan.notes.get(_LAYERS)
+
+
+def probe_and_report(
+    plan: Plan, plans: dict[nn.Module, Plan], why_callers_need_padding: str | None
+) -> None:
+    """Probes a decoder as it will be once the plans are applied, and adds the findings."""
+    verdict = plan.runtime_state.probe(
+        lambda module: module in plans and plans[module].has_marker(TAKES_DOCUMENT_MASK)
+    )
+
+    def report(kind: str, reason: str | None, detail: str) -> None:
+        if plan.options[kind] and reason:
+            plan.report_left(kind, reason)
+        elif plan.options[kind]:
+            plan.report_replaced(kind, detail)
+
+    # This is never reported as left, because eager attention has no causal path to lose.
+    if verdict.why_not_causal_path is None:
+        report("causal_path", None, "no dense mask under torch.compile for plain sequences")
+    dropout = "in training its attention has dropout" if verdict.has_dropout else None
+    report(
+        "attention",
+        verdict.why_not_attention or dropout,
+        "varlen_attention; a custom mask or a filled cache runs the stock attention",
+    )
+    when = "" if plan.options["unpad"] == "always" else ", when the head is fused"
+    reason = verdict.why_not_unpad or why_callers_need_padding
+    report("unpad", reason, f"no padding in the layers{when}")
+
+
+def start_monitoring(plan: Plan) -> None:
+    """Records the code that the verdict holds for. Call it once all classes have been swapped."""
+    plan.runtime_state.refresh(just_probed=True)

@@ -1,0 +1,19 @@
+"""What a model with an lm_head tells its decoder about the outputs that it will read."""
+
+from torch import Tensor
+
+# The keyword that carries an `OutputRequest`, and the marker of a class whose `forward` takes it.
+REQUEST_KEYWORD = "liger_request"
+TAKES_REQUEST = "_liger_takes_request"
+
+
+class OutputRequest:
+    def __init__(self, returns_logits: bool, masks_router_logits: bool) -> None:
+        self.returns_logits = returns_logits
+        # Whether the model ignores the router logits of padded positions.
+        self.masks_router_logits = masks_router_logits
+        self.needs_every_token = False
+        # True at the positions that the loss reads.
+        self.has_target: Tensor | None = None
+        # If the decoder removes the padding, it puts its mask of the real tokens here.
+        self.real: Tensor | None = None

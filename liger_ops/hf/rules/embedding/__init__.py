@@ -1,0 +1,1 @@
+"""Runs the lookup of `nn.Embedding` as the `embedding` op."""

@@ -1,0 +1,1 @@
+"""Runs `activation(gate) * up` as `swiglu` or `geglu`."""
