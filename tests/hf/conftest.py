@@ -1,4 +1,4 @@
-"""On a GPU these tests run the kernels. On CPU, only those that ask for them do."""
+"""On a GPU these tests run the kernels. On CPU, only those with the `kernels` fixture do."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ pytest.register_assert_rewrite("hf.steps", "hf.table")
 @pytest.fixture(autouse=True)
 def _settings(request, device):
     torch.compiler.reset()
-    quick = device.type == "cpu" and "kernels" not in request.fixturenames
+    references = device.type == "cpu" and "kernels" not in request.fixturenames
     # cuDNN would run the vision towers' convolutions in TF32.
-    with liger_ops.use_reference(quick), torch.backends.cudnn.flags(enabled=False):
+    with liger_ops.use_reference(references), torch.backends.cudnn.flags(enabled=False):
         yield

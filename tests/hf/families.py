@@ -12,7 +12,8 @@ VOCAB, WIDTH, WINDOW = 96, 64, 8
 IMAGE, IMAGE_START = VOCAB - 1, VOCAB - 2
 
 TOKENS = {"vocab_size": VOCAB, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-# Large enough for attention to depend on positions, and for activations to bend.
+# Weights this large make attention depend on positions, and take activations out of their
+# linear range.
 COMMON = {**TOKENS, "initializer_range": 0.15, "num_hidden_layers": 2}
 DECODER = {
     **COMMON,
@@ -30,9 +31,10 @@ TOWER = {"depth": 1, "num_heads": 4, "patch_size": 2, "initializer_range": 0.15}
 WIDE_TOWER = {**TOWER, "hidden_size": WIDTH, "out_hidden_size": WIDTH, "intermediate_size": 128}
 BATCHED_EXPERTS = {"experts_implementation": "batched_mm"}
 
-BODY = {"embedding", "rms_norm", "fused_linear_cross_entropy"}
-WINDOWS = {"varlen_attention"}
-LLAMA = BODY | {"fused_add_rms_norm", "rope", "swiglu"}
+# Sets of ops that a family runs.
+BASIC = {"embedding", "rms_norm", "fused_linear_cross_entropy"}
+VARLEN = {"varlen_attention"}
+LLAMA = BASIC | {"fused_add_rms_norm", "rope", "swiglu"}
 QWEN3 = LLAMA - {"rope"} | {"qk_norm_rope"}
 GEMMA = LLAMA - {"swiglu"} | {"geglu"}
 
@@ -56,7 +58,7 @@ class Family:
 
 FAMILIES = [
     Family("llama", "LlamaForCausalLM", LLAMA),
-    Family("mistral", "MistralForCausalLM", LLAMA | WINDOWS, {"sliding_window": WINDOW}),
+    Family("mistral", "MistralForCausalLM", LLAMA | VARLEN, {"sliding_window": WINDOW}),
     Family("qwen2", "Qwen2ForCausalLM", LLAMA),
     Family("qwen3", "Qwen3ForCausalLM", QWEN3),
     Family("gemma", "GemmaForCausalLM", GEMMA),
@@ -67,9 +69,9 @@ FAMILIES = [
         {**SLIDING, "final_logit_softcapping": 3.0},
         left={"attention"},
     ),
-    Family("gemma3", "Gemma3ForCausalLM", GEMMA - {"rope"} | {"qk_norm_rope"} | WINDOWS, SLIDING),
+    Family("gemma3", "Gemma3ForCausalLM", GEMMA - {"rope"} | {"qk_norm_rope"} | VARLEN, SLIDING),
     Family("phi3", "Phi3ForCausalLM", LLAMA, {"partial_rotary_factor": 0.5}),
-    Family("olmo2", "Olmo2ForCausalLM", BODY | {"rope", "swiglu"}),
+    Family("olmo2", "Olmo2ForCausalLM", BASIC | {"rope", "swiglu"}),
     Family(
         "granite",
         "GraniteForCausalLM",
@@ -80,7 +82,7 @@ FAMILIES = [
     Family(
         "cohere",
         "CohereForCausalLM",
-        BODY - {"rms_norm"} | {"layer_norm", "rope", "swiglu"},
+        BASIC - {"rms_norm"} | {"layer_norm", "rope", "swiglu"},
         {"logit_scale": 0.25},
     ),
     Family("glm4", "Glm4ForCausalLM", LLAMA),
@@ -113,7 +115,7 @@ FAMILIES = [
     Family(
         "gpt_oss",
         "GptOssForCausalLM",
-        LLAMA - {"swiglu"} | WINDOWS,
+        LLAMA - {"swiglu"} | VARLEN,
         {**ROUTED, **SLIDING, "num_local_experts": 4, "max_position_embeddings": 131072},
         left={"gated"},
         to_compile=BATCHED_EXPERTS,
@@ -142,7 +144,7 @@ FAMILIES = [
     Family(
         "gpt2",
         "GPT2LMHeadModel",
-        BODY - {"rms_norm"} | {"layer_norm"},
+        BASIC - {"rms_norm"} | {"layer_norm"},
         {"n_embd": WIDTH, "n_head": 4, "resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
         base=COMMON,
         to_compile={"loss_type": "ForCausalLM"},
@@ -168,9 +170,16 @@ def randomise_vectors(model):
     return model
 
 
+def fewest_layers(name):
+    """The setting for one layer, or for two if the family has layers of two kinds."""
+    differ = {"layer_types", "no_rope_layer_interval"} & FAMILY[name].config.keys()
+    return {"num_hidden_layers": 2 if differ else 1}
+
+
 def ops_on_uneven_batches(name):
+    """The ops that an eager training step runs on a padded or packed batch."""
     stock_attention = "attention" in FAMILY[name].left or name == "bert"
-    return FAMILY[name].ops | (set() if stock_attention else WINDOWS)
+    return FAMILY[name].ops | (set() if stock_attention else VARLEN)
 
 
 def build(name, device="cpu", loss_type=None, **settings):
@@ -193,7 +202,7 @@ def build(name, device="cpu", loss_type=None, **settings):
 
 
 def pair(name, device="cpu", **settings):
-    """A stock model and its patched twin."""
+    """A stock model, and a patched one with the same weights."""
     stock, patched = build(name, device, **settings), build(name, device, **settings)
     liger_ops.patch(patched)
     return stock, patched
@@ -231,7 +240,7 @@ def batch(kind="plain", device="cpu", length=12):
     return {**inputs, "use_cache": False} if kind == "packed" else inputs
 
 
-# Masks of three rows. The holes and the ends are longer than WINDOW.
+# Attention masks of three rows, with "#" for a real token. Some runs of padding exceed WINDOW.
 PADDINGS = {
     "right": ["####################", "#######.............", "#..................."],
     "left": ["####################", ".............#######", "...................#"],
@@ -241,16 +250,29 @@ PADDINGS = {
     "one token": ["....................", "....................", ".......#............"],
     "none": ["####################"] * 3,
 }
+EVERY_TOKEN = 3 * 20
+# Which tokens have a label. "real pairs" are the real tokens that follow a real token.
 LABELS = ("real tokens", "real pairs", "every position")
 
 
 def padded_batch(padding, labels, device="cpu"):
-    """With "real tokens", padding predicts the token after it, as under the standard collators."""
+    """Takes a key of PADDINGS and one of LABELS.
+
+    With "real tokens", padding predicts the token after it, as under the standard collators.
+    """
     mask = torch.tensor([[mark == "#" for mark in row] for row in PADDINGS[padding]])
     ids = torch.randint(3, IMAGE_START, mask.shape, generator=torch.Generator().manual_seed(0))
-    scored = {"real tokens": mask, "real pairs": mask & mask.roll(1, 1)}.get(labels, mask | True)
-    scored = scored.clone()
-    if not scored[:, 1:].any():  # The stock model's mean over nothing is NaN.
-        scored[2, 8] = True
-    inputs = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.where(scored, -100)}
+    labelled = {
+        "real tokens": mask.clone(),
+        "real pairs": mask & mask.roll(1, 1),
+        "every position": torch.ones_like(mask),
+    }[labels]
+    if not labelled[:, 1:].any():  # The stock model's mean over no targets is NaN.
+        labelled[2, 8] = True
+    inputs = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.where(labelled, -100)}
     return {name: tensor.to(device) for name, tensor in inputs.items()}
+
+
+def right_padded():
+    """A batch in which 28 tokens are real."""
+    return padded_batch("right", "real tokens")

@@ -1,4 +1,8 @@
-"""A model family that the library has never heard of, under names that give nothing away."""
+"""A model family that the library has never heard of. Its names are meaningless on purpose.
+
+`Leveller` is an RMS norm, `Bend` is SiLU, `twirl` is a rotary function, `Mixer` is attention,
+`Storey` is a layer, and `Oracle` is a language model with softcapped logits.
+"""
 
 import torch
 from torch import nn

@@ -12,14 +12,16 @@ from transformers import GradientCheckpointingLayer
 
 import liger_ops
 
-HEAD, ATTENTION = "fused_linear_cross_entropy", "varlen_attention"
+FUSED_LOSS, ATTENTION = "fused_linear_cross_entropy", "varlen_attention"
 # The two losses and attention are composites, which reach the dispatcher as these.
 PUBLIC_NAMES = {
     "cross_entropy_rows": "cross_entropy",
-    "linear_cross_entropy_rows": HEAD,
-    "linear_cross_entropy_total": HEAD,
+    "linear_cross_entropy_rows": FUSED_LOSS,
+    "linear_cross_entropy_total": FUSED_LOSS,
     "varlen_attention_forward": ATTENTION,
 }
+
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 cpu_only = pytest.mark.skipif(
     torch.cuda.is_available(), reason="does not depend on the device, so it runs without a GPU"
@@ -47,8 +49,11 @@ def seen_ops():
     ops |= public_ops(call[0].overloadpacket.__name__ for call in recorder.calls)
 
 
-class Tokens(TorchFunctionMode):
-    """Notes how many tokens the last layer's matrix products get. A hook would keep the padding."""
+class TokenCounter(TorchFunctionMode):
+    """Collects in `seen` how many tokens the last layer gets in each call.
+
+    It watches one of the layer's matrix products, since a hook would make the padding stay.
+    """
 
     def __init__(self, model):
         super().__init__()
@@ -64,37 +69,40 @@ class Tokens(TorchFunctionMode):
 
 
 class Compiled:
-    """A model under torch.compile(fullgraph=True), and what was in the graph that ran last."""
+    """A model under torch.compile, as `call`.
+
+    `graphs` counts the graphs traced. `ops` and `sdpa_masks` describe the graph that ran last.
+    """
 
     def __init__(self, model, backend="aot_eager", dynamic=None, fullgraph=True):
-        self.model, self.graphs, self.ops, self.attention = model, 0, set(), []
+        self.model, self.graphs, self.ops, self.sdpa_masks = model, 0, set(), []
 
-        def look_then_compile(graph, inputs):
+        def inspect_then_compile(graph, inputs):
             self.graphs += 1
-            contents = self._look_at(graph)
+            contents = self._contents(graph)
             function = torch._dynamo.lookup_backend(backend)(graph, inputs)
 
             def run(*args):
-                self.ops, self.attention = contents
+                self.ops, self.sdpa_masks = contents
                 return function(*args)
 
             return run
 
         self.call = torch.compile(
-            model, backend=look_then_compile, fullgraph=fullgraph, dynamic=dynamic
+            model, backend=inspect_then_compile, fullgraph=fullgraph, dynamic=dynamic
         )
 
     @staticmethod
-    def _look_at(graph):
+    def _contents(graph):
         """The graph's ops, and the shape of the mask, or None, of each SDPA call."""
         nodes = [
             node for part in graph.modules() if hasattr(part, "graph") for node in part.graph.nodes
         ]
-        names = (str(node.target).split(".") for node in nodes)
+        targets = (str(node.target) for node in nodes)
         masks = [
             n.kwargs.get("attn_mask") for n in nodes if n.target is F.scaled_dot_product_attention
         ]
-        ops = public_ops(name[1] for name in names if name[0] == "liger")
+        ops = public_ops(target.split(".")[1] for target in targets if target.startswith("liger."))
         return ops, [mask and mask.meta["example_value"].shape for mask in masks]
 
 
@@ -132,7 +140,7 @@ def assert_as_accurate(actual, stock, truth):
     for name, exact in truth.values.items():
         assert actual.values[name].dtype == stock.values[name].dtype, name
         ours, theirs = ((s.values[name].float() - exact).norm().item() for s in (actual, stock))
-        # One number's error can be small by chance, so the loss gets half a unit of bf16 too.
+        # The stock error of a single number can be small by chance, so allow half a bf16 ulp too.
         slack = 2**-8 * exact.norm().item() + 1e-6
         assert ours <= 2 * theirs + slack, f"{name}: error {ours:.3g}, stock {theirs:.3g}"
 
@@ -143,6 +151,14 @@ def compare(patched, stock, inputs):
     assert not expected.ops
     assert_same(actual, expected)
     return actual
+
+
+def tokens_in_layers(patched, stock, inputs):
+    """Asserts that the two take the same step, and returns how many tokens the layers got."""
+    with TokenCounter(patched) as tokens:
+        compare(patched, stock, inputs)
+    (count,) = tokens.seen
+    return count
 
 
 def kinds(entries):

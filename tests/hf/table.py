@@ -10,8 +10,8 @@ import torch
 
 import liger_ops
 
-from .families import FAMILIES, WINDOW, batch, build, pair
-from .steps import ATTENTION, HEAD, Compiled, compare, kinds
+from .families import FAMILIES, WINDOW, batch, build, fewest_layers
+from .steps import ATTENTION, FUSED_LOSS, Compiled, compare, kinds
 
 PAGE = Path(__file__).parents[2] / "docs" / "models.md"
 HEADER = [
@@ -26,28 +26,29 @@ def _listed(names):
 
 
 def eager_cells(family, device):
+    """The table's columns of ops and of parts left, for a family that passes the eager checks."""
     stock, patched = build(family.name, device), build(family.name, device)
     report = liger_ops.patch(patched)
     actual = compare(patched, stock, batch("image" if family.vision else "plain", device))
     assert actual.ops == family.ops
     assert kinds(report.left) == family.left, report
-    assert (actual.output.logits is None) == (HEAD in family.ops)
+    assert (actual.output.logits is None) == (FUSED_LOSS in family.ops)
     return [_listed(actual.ops), _listed(kinds(report.left))]
 
 
 def compiled_cells(family, device):
-    # The layers of most families are alike, and tracing them is what takes the time.
-    differ = {"layer_types", "no_rope_layer_interval"} & family.config.keys()
-    stock, patched = pair(
-        family.name, device, num_hidden_layers=2 if differ else 1, **family.to_compile
-    )
+    """The table's last two columns, for a family that passes the checks under torch.compile."""
+    settings = {**fewest_layers(family.name), **family.to_compile}
+    stock, patched = (build(family.name, device, **settings) for _ in range(2))
+    report = liger_ops.patch(patched)
     if family.config.get("output_router_logits"):
-        patched(**batch("plain", device))  # transformers cannot add its hooks for them in a graph
+        # transformers installs its hooks for them in the first call, which it cannot do in a graph.
+        patched(**batch("plain", device))
     compiled = Compiled(patched)
     actual = compare(compiled, stock, batch("plain", device, WINDOW - 1))
-    assert (HEAD in actual.ops) == (HEAD in family.ops)
-    unmasked = bool({"causal_path", "attention"} & kinds(liger_ops.patch(patched).replaced))
-    unmasked = unmasked and (None in compiled.attention or ATTENTION in actual.ops)
+    assert (FUSED_LOSS in actual.ops) == (FUSED_LOSS in family.ops)
+    unmasked = bool({"causal_path", "attention"} & kinds(report.replaced))
+    unmasked = unmasked and (None in compiled.sdpa_masks or ATTENTION in actual.ops)
     assert unmasked == family.causal_path
     needs = [f'with `{name}="{value}"`' for name, value in family.to_compile.items()]
     needs += ["on text"] if family.vision else []

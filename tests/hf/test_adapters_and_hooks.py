@@ -8,14 +8,14 @@ import torch
 import liger_ops
 
 from .families import FAMILY, batch, build, ops_on_uneven_batches
-from .steps import HEAD, Compiled, compare, cpu_only, kinds
+from .steps import FUSED_LOSS, Compiled, assert_same, compare, cpu_only, kinds, step
 
 pytestmark = cpu_only
 either_order = pytest.mark.parametrize("order", ["patch first", "patch last"])
 
 
-def changed(name, order, change, **settings):
-    """A stock model and a patched one, each as `change` left or returned it."""
+def changed_pair(name, order, change, **settings):
+    """A stock model and a patched one. `change` edits each in place, or returns its replacement."""
     stock, patched = build(name, **settings), build(name, **settings)
     if order == "patch first":
         liger_ops.patch(patched)
@@ -41,7 +41,7 @@ def lora(targets="all-linear", **options):
 @either_order
 @pytest.mark.parametrize("name", ["llama", "qwen3", "phi3", "gemma2"])
 def test_lora(name, order):
-    stock, patched = changed(name, order, lora())
+    stock, patched = changed_pair(name, order, lora())
     actual = compare(patched, stock, batch("padded"))
     assert actual.ops == ops_on_uneven_batches(name)
     assert all("lora" in name for name in actual.values.keys() - {"loss"})
@@ -51,11 +51,11 @@ def test_lora(name, order):
 @pytest.mark.filterwarnings("ignore:.*embedding")
 @pytest.mark.parametrize("target", ["lm_head", "embed_tokens"])
 def test_lora_on_the_head_or_the_embedding_gets_its_gradient(target, order):
-    stock, patched = changed("llama", order, lora(["q_proj", target]))
+    stock, patched = changed_pair("llama", order, lora(["q_proj", target]))
     actual = compare(patched, stock, batch())
     gradients = [gradient for name, gradient in actual.values.items() if target in name]
     assert len(gradients) == 2 and all(gradient.any() for gradient in gradients)
-    assert (HEAD in actual.ops) == (target != "lm_head")
+    assert (FUSED_LOSS in actual.ops) == (target != "lm_head")
 
 
 def test_an_adapter_on_the_head_is_reported():
@@ -66,7 +66,7 @@ def test_an_adapter_on_the_head_is_reported():
 @either_order
 def test_modules_to_save(order):
     saved = ["lm_head", "post_attention_layernorm", "q_norm"]
-    stock, patched = changed("qwen3", order, lora(["q_proj"], modules_to_save=saved))
+    stock, patched = changed_pair("qwen3", order, lora(["q_proj"], modules_to_save=saved))
     actual = compare(patched, stock, batch())
     assert all(any(part in name for name in actual.values) for part in saved)
 
@@ -74,19 +74,19 @@ def test_modules_to_save(order):
 @either_order
 def test_merging_lora(order):
     stock, patched = (
-        m.merge_and_unload().requires_grad_() for m in changed("llama", order, lora())
+        m.merge_and_unload().requires_grad_() for m in changed_pair("llama", order, lora())
     )
     assert compare(patched, stock, batch()).ops == FAMILY["llama"].ops
 
 
 @either_order
 def test_lora_with_checkpointing_compiles(order):
-    stock, patched = changed("llama", order, lora(), num_hidden_layers=1)
+    stock, patched = changed_pair("llama", order, lora(), num_hidden_layers=1)
     patched.gradient_checkpointing_enable({"use_reentrant": False})
     patched.disable_input_require_grads()
     compiled = Compiled(patched)
-    assert HEAD in compare(compiled, stock, {**batch(), "use_cache": False}).ops
-    assert compiled.attention == [None]
+    assert FUSED_LOSS in compare(compiled, stock, {**batch(), "use_cache": False}).ops
+    assert compiled.sdpa_masks == [None]
 
 
 def _align_devices(model):
@@ -100,12 +100,12 @@ def _align_devices(model):
 def test_accelerate_hooks_that_place_tensors(order):
     from accelerate.hooks import remove_hook_from_module
 
-    stock, patched = changed("qwen3", order, _align_devices, num_hidden_layers=1)
-    assert {HEAD, "rms_norm", "rope", "embedding"} <= compare(patched, stock, batch()).ops
+    stock, patched = changed_pair("qwen3", order, _align_devices, num_hidden_layers=1)
+    assert {FUSED_LOSS, "rms_norm", "rope", "embedding"} <= compare(patched, stock, batch()).ops
     hookless = copy.deepcopy(patched)
     remove_hook_from_module(hookless, recurse=True)
     assert compare(hookless, stock, batch()).ops == FAMILY["qwen3"].ops
-    assert HEAD in compare(Compiled(hookless, "eager"), stock, batch()).ops
+    assert FUSED_LOSS in compare(Compiled(hookless, "eager"), stock, batch()).ops
     for model in (patched, hookless):
         liger_ops.unpatch(model)
         assert not compare(model, stock, batch()).ops
@@ -115,7 +115,9 @@ def test_accelerate_hooks_that_place_tensors(order):
 def test_accelerate_offloading(order):
     from accelerate import cpu_offload
 
-    stock, patched = changed("qwen3", order, lambda model: cpu_offload(model, torch.device("cpu")))
+    stock, patched = changed_pair(
+        "qwen3", order, lambda model: cpu_offload(model, torch.device("cpu"))
+    )
     assert patched.lm_head.weight.is_meta
     with torch.no_grad():
         actual, expected = patched(**batch()), stock(**batch())
@@ -131,7 +133,7 @@ def test_accelerate_mixed_precision_wrapper(order):
 
     try:
         accelerator = Accelerator(mixed_precision="bf16", cpu=True)
-        stock, patched = changed("llama", order, accelerator.prepare)
+        stock, patched = changed_pair("llama", order, accelerator.prepare)
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
     actual, expected = patched(**batch()), stock(**batch())
@@ -144,11 +146,11 @@ def test_accelerate_mixed_precision_wrapper(order):
 def _accelerate_hook(module):
     from accelerate.hooks import ModelHook, add_hook_to_module
 
-    class Bend(ModelHook):
+    class Sine(ModelHook):
         def post_forward(self, module, output):
             return output.sin()
 
-    add_hook_to_module(module, Bend())
+    add_hook_to_module(module, Sine())
 
 
 def _own_forward(module):
@@ -156,14 +158,14 @@ def _own_forward(module):
     module.forward = lambda x: forward(x).sin()
 
 
-def _scale_first(module, values, *ignored):
+def _triple_input_gradient(module, values, *ignored):
     return (None if values[0] is None else values[0] * 3,)
 
 
 HOOKS = {
     "forward": lambda module: module.register_forward_hook(lambda m, args, y: y.sin()),
     "pre": lambda module: module.register_forward_pre_hook(lambda m, args: (args[0].sin(),)),
-    "backward": lambda module: module.register_full_backward_hook(_scale_first),
+    "backward": lambda module: module.register_full_backward_hook(_triple_input_gradient),
     "accelerate": _accelerate_hook,
     "own forward": _own_forward,
 }
@@ -179,20 +181,24 @@ FUSED_PARTS = [
 @pytest.mark.parametrize("hook", HOOKS)
 @pytest.mark.parametrize("path", FUSED_PARTS, ids=lambda path: path.split(".")[-1])
 def test_a_hook_on_a_part_that_would_be_fused_away(path, hook, order):
-    stock, patched = changed("qwen3", order, lambda model: HOOKS[hook](model.get_submodule(path)))
+    def add_hook(model):
+        HOOKS[hook](model.get_submodule(path))
+
+    stock, patched = changed_pair("qwen3", order, add_hook)
     actual = compare(patched, stock, batch())
-    with pytest.raises(AssertionError):
-        compare(patched, build("qwen3"), batch())
-    assert actual.ops >= FAMILY["qwen3"].ops - {HEAD}
+    with pytest.raises(AssertionError):  # The hook must make a difference.
+        assert_same(actual, step(build("qwen3"), batch()))
+    # The second layer has no hook, and is still fused.
+    assert actual.ops >= FAMILY["qwen3"].ops - {FUSED_LOSS}
 
 
 def test_the_head_is_fused_again_once_its_hook_is_removed():
     stock, patched = build("llama"), build("llama")
     handle = patched.lm_head.register_forward_hook(lambda *args: None)
     liger_ops.patch(patched)
-    assert HEAD not in compare(patched, stock, batch()).ops
+    assert FUSED_LOSS not in compare(patched, stock, batch()).ops
     handle.remove()
-    assert HEAD in compare(patched, stock, batch()).ops
+    assert FUSED_LOSS in compare(patched, stock, batch()).ops
 
 
 def test_a_global_hook_sees_every_module_run():
@@ -203,7 +209,7 @@ def test_a_global_hook_sees_every_module_run():
             model(**batch())
         return sorted(seen)
 
-    stock, patched = changed("qwen3", "patch first", lambda model: None)
+    stock, patched = changed_pair("qwen3", "patch first", lambda model: None)
     assert calls(patched) == calls(stock)
 
 
@@ -215,7 +221,7 @@ def test_a_parametrised_weight(path, order):
             model.get_submodule(path), "weight", torch.nn.Tanh()
         )
 
-    stock, patched = changed("qwen3", order, parametrise)
+    stock, patched = changed_pair("qwen3", order, parametrise)
     assert f"{path}.parametrizations.weight.original" in compare(patched, stock, batch()).values
     liger_ops.unpatch(patched)
     assert not compare(patched, stock, batch()).ops

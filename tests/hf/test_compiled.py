@@ -11,42 +11,62 @@ from torch._dynamo.utils import counters
 
 import liger_ops
 
-from .families import DECODER, FAMILY, LABELS, PADDINGS, WINDOW, batch, build, padded_batch, pair
-from .steps import ATTENTION, HEAD, Compiled, assert_as_accurate, compare, cpu_only, kinds, step
+from .families import (
+    DECODER,
+    FAMILY,
+    LABELS,
+    PADDINGS,
+    WINDOW,
+    batch,
+    build,
+    fewest_layers,
+    padded_batch,
+    pair,
+)
+from .steps import (
+    ATTENTION,
+    FUSED_LOSS,
+    Compiled,
+    assert_as_accurate,
+    compare,
+    cpu_only,
+    kinds,
+    step,
+)
 
-ONE = {"num_hidden_layers": 1}
+ONE_LAYER = {"num_hidden_layers": 1}
 
 
 def test_inductor(device):
-    stock, patched = pair("qwen3", device, **ONE)
+    stock, patched = pair("qwen3", device, **ONE_LAYER)
     compiled = Compiled(patched, "inductor")
-    assert HEAD in compare(compiled, stock, batch("plain", device)).ops
-    assert compiled.attention == [None]
+    assert FUSED_LOSS in compare(compiled, stock, batch("plain", device)).ops
+    assert compiled.sdpa_masks == [None]
 
 
 @cpu_only
 def test_causal_path_off_uses_a_dense_mask():
-    stock, patched = build("llama", **ONE), build("llama", **ONE)
+    stock, patched = build("llama", **ONE_LAYER), build("llama", **ONE_LAYER)
     liger_ops.patch(patched, causal_path=False)
     compiled = Compiled(patched, "eager")
     compare(compiled, stock, batch())
-    assert compiled.attention == [(2, 1, 12, 12)]
+    assert compiled.sdpa_masks == [(2, 1, 12, 12)]
 
 
 @cpu_only
 @pytest.mark.parametrize("name", ["llama", "mistral"])
 def test_one_model_takes_plain_padded_and_packed_batches_in_turn(name):
-    stock, patched = pair(name, **ONE)
+    stock, patched = pair(name, **ONE_LAYER)
     compiled, length = Compiled(patched, "eager"), 6 * WINDOW
     compare(compiled, stock, {**batch("plain", length=length), "use_cache": False})
     for kind in ("padded", "packed"):
         assert ATTENTION in compare(compiled, stock, batch(kind, length=length)).ops
-        assert compiled.attention == []
+        assert compiled.sdpa_masks == []
 
 
 @cpu_only
 def test_a_cache_with_tokens_in_it_keeps_its_mask():
-    stock, patched = pair("llama", **ONE)
+    stock, patched = pair("llama", **ONE_LAYER)
     ids, logits = batch()["input_ids"], []
     for model, call in ((stock, stock), (patched, Compiled(patched, "eager").call)):
         cache = transformers.DynamicCache(config=model.config)
@@ -61,37 +81,29 @@ def test_a_cache_with_tokens_in_it_keeps_its_mask():
     "settings", [{"attn_implementation": "eager"}, {"is_causal": False}], ids=str
 )
 def test_other_kinds_of_attention_keep_their_meaning(settings):
-    stock, patched = pair("llama", **ONE, **settings)
-    assert HEAD in compare(Compiled(patched, "eager"), stock, batch()).ops
-
-
-@cpu_only
-@pytest.mark.parametrize("name", ["mistral", "gemma2", "gemma3", "gpt_oss", "llama4"])
-@pytest.mark.parametrize("length", [WINDOW - 1, WINDOW, WINDOW + 1, 6 * WINDOW])
-def test_windows_in_eager_mode(name, length):
-    stock, patched = pair(name)
-    assert HEAD in compare(patched, stock, batch(length=length)).ops
+    stock, patched = pair("llama", **ONE_LAYER, **settings)
+    assert FUSED_LOSS in compare(Compiled(patched, "eager"), stock, batch()).ops
 
 
 @cpu_only
 @pytest.mark.parametrize("length", [WINDOW, WINDOW + 1, 6 * WINDOW + 1])
 def test_compiled_windows(length):
-    stock, patched = pair("mistral", **ONE)
-    assert HEAD in compare(Compiled(patched, "eager"), stock, batch(length=length)).ops
+    stock, patched = pair("mistral", **ONE_LAYER)
+    assert FUSED_LOSS in compare(Compiled(patched, "eager"), stock, batch(length=length)).ops
 
 
 @pytest.mark.parametrize("name", ["gemma3", "mistral"])
 def test_windows_go_to_the_op(name, device):
-    stock, patched = pair(name, device)
+    stock, patched = pair(name, device, **fewest_layers(name))
     compiled = Compiled(patched)
     assert ATTENTION in compare(compiled, stock, batch("plain", device, 6 * WINDOW)).ops
-    assert not any(compiled.attention)
+    assert not any(compiled.sdpa_masks)
 
 
 @cpu_only
 @pytest.mark.parametrize("kind", ["plain", "padded", "packed"])
 def test_one_graph_serves_lengths_on_both_sides_of_a_window(kind):
-    stock, patched = pair("mistral", **ONE, use_cache=False)
+    stock, patched = pair("mistral", **ONE_LAYER, use_cache=False)
     compiled = Compiled(patched, "eager")
     for length in (9, WINDOW, 7, 48, 49):
         inputs = batch(kind, length=length)
@@ -113,7 +125,7 @@ def test_a_window_takes_no_more_graphs_than_the_stock_model():
                 compiled.call(input_ids=ids, labels=ids, use_cache=False)
         return compiled.graphs
 
-    stock, patched = pair("mistral", **ONE)
+    stock, patched = pair("mistral", **ONE_LAYER)
     assert graphs(patched) <= graphs(stock)
 
 
@@ -124,22 +136,22 @@ def test_gradient_checkpointing(name, length):
     patched.gradient_checkpointing_enable({"use_reentrant": False})
     patched.disable_input_require_grads()
     compiled = Compiled(patched)
-    assert HEAD in compare(compiled, stock, {**batch(length=length), "use_cache": False}).ops
-    assert None in compiled.attention
+    assert FUSED_LOSS in compare(compiled, stock, {**batch(length=length), "use_cache": False}).ops
+    assert None in compiled.sdpa_masks
     assert ATTENTION in compare(compiled, stock, {**batch("padded"), "use_cache": False}).ops
 
 
 @cpu_only
 def test_autocast():
-    stock, patched = pair("qwen3", **ONE)
+    stock, patched = pair("qwen3", **ONE_LAYER)
     actual = step(Compiled(patched), batch(), torch.bfloat16)
     assert_as_accurate(actual, step(stock, batch(), torch.bfloat16), step(stock, batch()))
-    assert HEAD in actual.ops
+    assert FUSED_LOSS in actual.ops
 
 
 @cpu_only
 def test_default_experts_compile_in_bf16():
-    settings = {**ONE, "num_experts_per_tok": 4, "output_router_logits": False}
+    settings = {**ONE_LAYER, "num_experts_per_tok": 4, "output_router_logits": False}
     stock, patched = pair("mixtral", **settings)
     truth = step(build("mixtral", **settings), batch())
     actual = step(Compiled(patched.bfloat16()), batch())
@@ -160,7 +172,7 @@ def test_layers_compiled_one_by_one():
 
 @cpu_only
 def test_no_graph_outlives_a_patch_or_an_unpatch():
-    stock, model = build("llama", **ONE), build("llama", **ONE)
+    stock, model = build("llama", **ONE_LAYER), build("llama", **ONE_LAYER)
     compiled = Compiled(model, "eager")
     assert not compare(compiled, stock, batch()).ops
     liger_ops.patch(model)
@@ -184,8 +196,8 @@ class Halver:
     "hook", [lambda m, args, y: y * 0.5, Halver().hook], ids=["function", "method"]
 )
 def test_a_hook_on_the_head_keeps_its_meaning(hook):
-    """It comes before the first call, as Dynamo overlooks later hooks on stock models too."""
-    stock, patched = pair("llama", **ONE)
+    """The hook comes before the first call, as Dynamo overlooks later hooks on stock models too."""
+    stock, patched = pair("llama", **ONE_LAYER)
     for model in (stock, patched):
         model.lm_head.register_forward_hook(hook)
     assert compare(Compiled(patched, "eager"), stock, batch()).output.logits is not None
@@ -193,16 +205,16 @@ def test_a_hook_on_the_head_keeps_its_meaning(hook):
 
 @cpu_only
 def test_patching_through_the_compiled_wrapper():
-    stock, model = build("llama", **ONE), build("llama", **ONE)
+    stock, model = build("llama", **ONE_LAYER), build("llama", **ONE_LAYER)
     compiled = Compiled(model, "eager")
     liger_ops.patch(compiled.call, strict=True)
-    assert HEAD in compare(compiled, stock, batch()).ops
+    assert FUSED_LOSS in compare(compiled, stock, batch()).ops
 
 
 @pytest.mark.parametrize("name", ["qwen3", pytest.param("gpt2", marks=pytest.mark.gpu)])
 def test_inductor_takes_a_token_count_that_depends_on_data(name, device):
-    """Without `fullgraph`, under which Dynamo would allow such a count anyway."""
-    stock, patched = pair(name, device, **ONE, **FAMILY[name].to_compile)
+    """It leaves `fullgraph` off, since with it Dynamo would allow such a count anyway."""
+    stock, patched = pair(name, device, **ONE_LAYER, **FAMILY[name].to_compile)
     counters.clear()
     compiled = Compiled(patched, "inductor", fullgraph=False)
     for padding in ("right", "holes", "empty row"):
@@ -212,9 +224,9 @@ def test_inductor_takes_a_token_count_that_depends_on_data(name, device):
 
 
 @pytest.mark.gpu
-def test_inductor_takes_such_a_count_in_its_own_norms(device):
-    """Only on rows this wide and this many does it fuse the two reductions of their backward."""
-    wide = {**ONE, "hidden_size": 2048, "initializer_range": 0.02}
+def test_inductors_own_norms_take_a_token_count_that_depends_on_data(device):
+    """Inductor fuses the two reductions of a norm's backward only for rows this wide and many."""
+    wide = {**ONE_LAYER, "hidden_size": 2048, "initializer_range": 0.02}
     stock, patched = build("llama", device, **wide), build("llama", device, **wide)
     liger_ops.patch(patched, norms=False)
     ops = compare(Compiled(patched, "inductor"), stock, batch("padded", device, 2500)).ops
@@ -224,8 +236,8 @@ def test_inductor_takes_such_a_count_in_its_own_norms(device):
 @cpu_only
 @pytest.mark.parametrize("name", ["mistral", "gemma2", "gpt_oss"])
 def test_one_graph_takes_any_padding_and_any_labels(name):
-    stock, patched = pair(name, **(ONE if name == "mistral" else FAMILY[name].to_compile))
-    patched(**batch())  # transformers cannot add its hooks for router logits in a graph
+    stock, patched = pair(name, **(ONE_LAYER if name == "mistral" else FAMILY[name].to_compile))
+    patched(**batch())  # This installs the hooks for router logits, which a graph cannot do.
     compiled = Compiled(patched, "eager")
     for padding, labels in itertools.product(PADDINGS, LABELS):
         compare(compiled, stock, padded_batch(padding, labels))
@@ -234,7 +246,7 @@ def test_one_graph_takes_any_padding_and_any_labels(name):
 
 @cpu_only
 def test_logits_of_a_padded_batch_under_compile():
-    stock, patched = pair("llama", **ONE)
+    stock, patched = pair("llama", **ONE_LAYER)
     inputs = padded_batch("both sides", "real tokens")
     expected, real = stock.eval()(**inputs).logits, inputs["attention_mask"][..., None]
     for mode, wanted in ((True, expected), ("always", expected * real)):
@@ -246,7 +258,7 @@ def test_logits_of_a_padded_batch_under_compile():
 
 @cpu_only
 def test_a_mask_function_that_is_rebound_after_the_patch_is_obeyed(monkeypatch):
-    stock, patched = pair("llama", **ONE)
+    stock, patched = pair("llama", **ONE_LAYER)
     compiled = Compiled(patched, "eager")
     before = compare(compiled, stock, batch())
 
@@ -262,7 +274,7 @@ def test_a_mask_function_that_is_rebound_after_the_patch_is_obeyed(monkeypatch):
 @cpu_only
 def test_attention_that_reads_its_mask_keeps_it():
     torch.manual_seed(0)
-    stock = transformers.DogeForCausalLM(transformers.DogeConfig(**{**DECODER, **ONE})).eval()
+    stock = transformers.DogeForCausalLM(transformers.DogeConfig(**{**DECODER, **ONE_LAYER})).eval()
     patched = copy.deepcopy(stock)
     assert {"attention", "unpad"} <= kinds(liger_ops.patch(patched).left)
     ids = batch()["input_ids"]
@@ -273,7 +285,7 @@ def test_attention_that_reads_its_mask_keeps_it():
 
 @cpu_only
 def test_export_keeps_static_shapes():
-    stock, patched = pair("llama", **ONE, use_cache=False)
+    stock, patched = pair("llama", **ONE_LAYER, use_cache=False)
     program = torch.export.export(patched, (), batch("padded"))
     inputs = {**batch("padded"), "attention_mask": torch.ones(2, 12, dtype=torch.int64)}
     torch.testing.assert_close(program.module()(**inputs).loss, stock(**inputs).loss)
@@ -284,7 +296,7 @@ def test_export_keeps_static_shapes():
 def test_reduce_overhead_replays_one_cuda_graph(kind, device):
     from torch._inductor.cudagraph_trees import get_manager
 
-    stock, patched = pair("mistral", device, **ONE, use_cache=False)
+    stock, patched = pair("mistral", device, **ONE_LAYER, use_cache=False)
     counters.clear()
     compiled = Compiled(patched)
     compiled.call = torch.compile(patched, mode="reduce-overhead", fullgraph=True)

@@ -1,4 +1,4 @@
-"""`patch(model, compile=True)`."""
+"""`patch(model, compile=True)` compiles each kind of layer once, and takes the stock step."""
 
 import copy
 import pickle
@@ -14,7 +14,7 @@ from .steps import Step, assert_as_accurate, assert_same, cpu_only, kinds
 
 
 def step(model, inputs):
-    """Unlike `steps.step`, with no dispatch mode, under which Dynamo would compile nothing."""
+    """`steps.step` without its record of the ops, whose dispatch mode would switch Dynamo off."""
     model.zero_grad()
     output = model(**inputs)
     output.loss.backward()
@@ -23,6 +23,7 @@ def step(model, inputs):
 
 
 def graphs():
+    """Asserts that no graph broke, and returns how many have been traced."""
     assert not counters["graph_break"]
     return counters["stats"]["unique_graphs"]
 
@@ -36,7 +37,8 @@ def compiled_pair(name, device="cpu", **settings):
 
 def test_all_layers_and_all_shapes_share_one_graph(device):
     stock, patched = compiled_pair("qwen3", device, num_hidden_layers=3)
-    # Sizes that equal the model's own come first. The config leaves the cache on.
+    # The first lengths equal the hidden size and the head size, which Dynamo must not tie them to.
+    # The config leaves the cache on.
     for length in (WIDTH, 16, 12, 33):
         inputs = batch("padded", device, length)
         assert_same(step(patched, inputs), step(stock, inputs))
@@ -68,12 +70,12 @@ def test_gradient_checkpointing(reentrant, without_inductor):
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_a_copy_is_compiled_and_unpatch_undoes_it(duplicate, without_inductor):
     stock, patched = compiled_pair("llama")
-    twin, inputs = duplicate(patched), batch("padded")
+    copied, inputs = duplicate(patched), batch("padded")
     liger_ops.unpatch(patched)
     assert [type(m) for m in patched.modules()] == [type(m) for m in stock.modules()]
     assert_same(step(patched, inputs), step(stock, inputs))
     assert graphs() == 0
-    assert_same(step(twin, inputs), step(stock, inputs))
+    assert_same(step(copied, inputs), step(stock, inputs))
     assert graphs() == 1
 
 

@@ -8,7 +8,7 @@ import liger_ops
 
 from . import table
 from .families import FAMILIES, FAMILY, batch, build, ops_on_uneven_batches, pair
-from .steps import HEAD, Tokens, assert_as_accurate, compare, cpu_only, seen_ops, step
+from .steps import FUSED_LOSS, TokenCounter, assert_as_accurate, compare, cpu_only, seen_ops, step
 
 each_family = pytest.mark.parametrize("name", FAMILY)
 DECODERS = [name for name in FAMILY if name != "bert"]
@@ -16,13 +16,15 @@ DECODERS = [name for name in FAMILY if name != "bert"]
 
 @each_family
 def test_eager_step_is_as_documented(name, device):
-    assert table.eager_cells(FAMILY[name], device) == table.documented()[name][:2]
+    ops, left, _, _ = table.documented()[name]
+    assert table.eager_cells(FAMILY[name], device) == [ops, left]
 
 
 @cpu_only
 @each_family
 def test_compiled_step_is_as_documented(name, device):
-    assert table.compiled_cells(FAMILY[name], device) == table.documented()[name][2:]
+    _, _, fullgraph, no_dense_mask = table.documented()[name]
+    assert table.compiled_cells(FAMILY[name], device) == [fullgraph, no_dense_mask]
 
 
 @cpu_only
@@ -45,11 +47,11 @@ def test_the_table_lists_exactly_these_families():
 def test_padded_and_packed_batches(name):
     stock, patched = pair(name)
     padded = batch("padded")
-    with Tokens(patched) as tokens:
+    with TokenCounter(patched) as tokens:
         ops = compare(patched, stock, padded).ops
     # Text alone leaves out the ops that only a vision tower runs.
-    idle = {"layer_norm", "rope"} - ops if FAMILY[name].vision else set()
-    assert ops == ops_on_uneven_batches(name) - idle
+    tower_only = {"layer_norm", "rope"} - ops if FAMILY[name].vision else set()
+    assert ops == ops_on_uneven_batches(name) - tower_only
     keeps_padding = "unpad" in FAMILY[name].left or name not in DECODERS
     assert tokens.seen == {24 if keeps_padding else padded["attention_mask"].sum().item()}
     compare(patched, stock, {**padded, "labels": padded["input_ids"]})
@@ -62,7 +64,8 @@ def test_the_kernels_take_the_stock_step(name, kind, kernels, device):
     assert compare(patched, stock, batch(kind, device)).ops == ops_on_uneven_batches(name)
 
 
-def _sixteen_bit(name, device, autocast, kind="padded"):
+def _check_in_16_bits(name, device, autocast, kind="padded"):
+    """Asserts that the patched step is as accurate as the stock one, and returns its ops."""
     # A near tie between experts would make any two roundings differ widely, so all are chosen.
     routed = {"num_experts_per_tok": 4}
     stock, patched = pair(name, device, **routed)
@@ -82,19 +85,19 @@ def _ops_in_16_bits(name):
 
 @each_family
 def test_bf16_weights(name, device):
-    assert _sixteen_bit(name, device, autocast=False) == _ops_in_16_bits(name)
+    assert _check_in_16_bits(name, device, autocast=False) == _ops_in_16_bits(name)
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3", "qwen3_moe"])
 def test_bf16_weights_on_packed_batches(name, device):
-    assert _sixteen_bit(name, device, autocast=False, kind="packed") == _ops_in_16_bits(name)
+    assert _check_in_16_bits(name, device, autocast=False, kind="packed") == _ops_in_16_bits(name)
 
 
 @each_family
 def test_autocast(name, device):
-    # A vision tower's stream is 16-bit, and autocast decides what dtype its layer norms return.
+    # A vision tower's layer norms get 16-bit input, for which autocast chooses the result's dtype.
     stock_parts = {"layer_norm"} if FAMILY[name].vision else set()
-    assert _sixteen_bit(name, device, autocast=True) == _ops_in_16_bits(name) - stock_parts
+    assert _check_in_16_bits(name, device, autocast=True) == _ops_in_16_bits(name) - stock_parts
 
 
 @cpu_only
@@ -124,7 +127,7 @@ def test_evaluation_returns_the_logits(name):
         actual, expected = (model.eval()(**batch()) for model in (patched, stock))
     torch.testing.assert_close(actual.logits, expected.logits, rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(actual.loss, expected.loss)
-    assert ops and HEAD not in ops
+    assert ops and FUSED_LOSS not in ops
 
 
 @cpu_only

@@ -13,8 +13,8 @@ from support.fresh_process import python
 
 import liger_ops
 
-from .families import FAMILY, batch, build, pair
-from .steps import HEAD, compare, cpu_only, kinds
+from .families import FAMILY, batch, build, fewest_layers, pair
+from .steps import FUSED_LOSS, compare, cpu_only, kinds
 
 pytestmark = cpu_only
 OPS_OF_KIND = {
@@ -22,7 +22,7 @@ OPS_OF_KIND = {
     "gated": {"swiglu"},
     "rotary": {"rope"},
     "embeddings": {"embedding"},
-    "loss_head": {HEAD},
+    "loss_head": {FUSED_LOSS},
     "causal_path": set(),
     "attention": set(),
     "unpad": set(),
@@ -31,13 +31,14 @@ OPS_OF_KIND = {
 
 @pytest.mark.parametrize("kind", OPS_OF_KIND)
 def test_each_kind_can_be_switched_off_or_used_alone(kind):
-    stock, patched = pair("llama")
+    stock, patched = build("llama"), build("llama")
     report = liger_ops.patch(patched, **{kind: False})
     # Without the fused head, the caller would see that the padding is gone.
-    assert kinds(report.replaced) == OPS_OF_KIND.keys() - {kind, kind == "loss_head" and "unpad"}
+    off = {kind, "unpad"} if kind == "loss_head" else {kind}
+    assert kinds(report.replaced) == OPS_OF_KIND.keys() - off
     assert compare(patched, stock, batch()).ops == FAMILY["llama"].ops - OPS_OF_KIND[kind]
     alone = {other: other == kind for other in OPS_OF_KIND}
-    report = liger_ops.patch(patched, **{**alone, "unpad": kind == "unpad" and "always"})
+    report = liger_ops.patch(patched, **{**alone, "unpad": "always" if kind == "unpad" else False})
     assert kinds(report.replaced) == {kind}
     assert compare(patched, stock, batch()).ops == OPS_OF_KIND[kind]
 
@@ -72,6 +73,15 @@ def test_strict_raises_before_changing_anything():
     assert not liger_ops.patch(model, strict=True, gated=False).left
 
 
+def test_strict_counts_attention_and_unpad_only_when_they_are_given():
+    model = build("gemma2")
+    assert kinds(liger_ops.patch(model, strict=True).left) == {"attention"}
+    with pytest.raises(ValueError, match="softcap"):
+        liger_ops.patch(model, strict=True, attention=True)
+    with pytest.raises(ValueError, match="unpad must be True, False or"):
+        liger_ops.patch(model, unpad="never")
+
+
 def test_patching_nothing_warns():
     with pytest.warns(UserWarning, match="nothing in Linear"):
         assert not liger_ops.patch(torch.nn.Linear(2, 2)).replaced
@@ -96,7 +106,7 @@ def test_patching_twice_changes_nothing_more():
 
 
 def test_parameters_names_signatures_and_random_numbers_are_untouched():
-    def outline():
+    def snapshot():
         return (
             [(name, id(tensor)) for name, tensor in model.state_dict(keep_vars=True).items()],
             [tensor.tolist() for tensor in model.state_dict().values()],
@@ -107,9 +117,9 @@ def test_parameters_names_signatures_and_random_numbers_are_untouched():
         )
 
     model = build("gemma3")
-    before = outline()
+    before = snapshot()
     liger_ops.patch(model)
-    assert outline() == before
+    assert snapshot() == before
 
 
 def test_other_instances_are_untouched():
@@ -145,13 +155,13 @@ COPIES = {
 @pytest.mark.parametrize("how", COPIES)
 @pytest.mark.parametrize("name", FAMILY)
 def test_a_copy_is_patched_and_independent(name, how):
-    stock, patched = pair(name)
-    twin = COPIES[how](patched)
+    stock, patched = pair(name, **fewest_layers(name))
+    copied = COPIES[how](patched)
     liger_ops.unpatch(patched)
     for parameter in patched.parameters():
         parameter.detach().zero_()
     inputs = batch("image" if FAMILY[name].vision else "plain")
-    assert compare(twin, stock, inputs).ops == FAMILY[name].ops
+    assert compare(copied, stock, inputs).ops == FAMILY[name].ops
 
 
 @pytest.mark.parametrize("how", COPIES)
@@ -159,7 +169,7 @@ def test_a_copy_keeps_the_options(how):
     stock, patched = pair("llama")
     liger_ops.patch(patched, gated=False, keep_logits=True)
     ops = compare(COPIES[how](patched), stock, batch()).ops
-    assert ops == FAMILY["llama"].ops - {"swiglu", HEAD} | {"cross_entropy"}
+    assert ops == FAMILY["llama"].ops - {"swiglu", FUSED_LOSS} | {"cross_entropy"}
 
 
 LOAD_AND_RUN = """
@@ -191,7 +201,7 @@ def test_a_pickle_from_the_first_release_still_opens():
 
 @pytest.mark.parametrize("name", FAMILY)
 def test_save_pretrained_writes_what_the_stock_model_writes(name, tmp_path):
-    stock, patched = pair(name)
+    stock, patched = pair(name, **fewest_layers(name))
     written = []
     for model, folder in ((stock, tmp_path / "stock"), (patched, tmp_path / "patched")):
         model.save_pretrained(folder)

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import liger_ops
 
 from .families import FAMILY, VOCAB, WIDTH, batch, build, pair
-from .steps import HEAD, compare, cpu_only, kinds, step
+from .steps import FUSED_LOSS, compare, cpu_only, kinds, step
 
 pytestmark = cpu_only
 
@@ -17,7 +17,7 @@ pytestmark = cpu_only
 def test_num_items_in_batch(name, count):
     stock, patched = pair(name)
     actual = compare(patched, stock, {**batch(), "num_items_in_batch": count})
-    assert HEAD in actual.ops
+    assert FUSED_LOSS in actual.ops
     assert actual.values["loss"] < 0.7 * step(stock, batch()).values["loss"]
 
 
@@ -33,7 +33,7 @@ def test_num_items_in_batch(name, count):
 def test_arguments_that_choose_the_targets(extra):
     stock, patched = pair("llama")
     actual = compare(patched, stock, {**batch(), **extra})
-    assert HEAD in actual.ops
+    assert FUSED_LOSS in actual.ops
     assert abs(actual.values["loss"] - step(stock, batch()).values["loss"]) > 1e-3
 
 
@@ -52,7 +52,7 @@ def test_softcap_and_logit_scale_are_read_on_every_call(name, setting, values):
         for model in (stock, patched):
             setattr(model if hasattr(model, setting) else model.config, setting, value)
         actual = compare(patched, stock, batch())
-        assert HEAD in actual.ops or value < 0
+        assert FUSED_LOSS in actual.ops or value < 0
         losses.add(actual.values["loss"].item())
     assert len(losses) == len(values)
 
@@ -64,7 +64,7 @@ def test_auxiliary_loss(name):
     torch.testing.assert_close(actual.output.aux_loss, expected.aux_loss)
     without = compare(patched, stock, {**batch("padded"), "output_router_logits": False})
     torch.testing.assert_close(actual.output.loss, without.output.loss + 0.5 * expected.aux_loss)
-    assert HEAD in actual.ops
+    assert FUSED_LOSS in actual.ops
 
 
 def test_no_tensor_as_large_as_the_logits_is_kept_for_backward():
@@ -81,7 +81,7 @@ def test_keep_logits():
     stock, patched = build("gemma2"), build("gemma2")
     liger_ops.patch(patched, keep_logits=True)
     actual = compare(patched, stock, batch())
-    assert "cross_entropy" in actual.ops and HEAD not in actual.ops
+    assert "cross_entropy" in actual.ops and FUSED_LOSS not in actual.ops
     assert actual.output.logits.requires_grad
     torch.testing.assert_close(actual.output.logits, stock(**batch()).logits, rtol=1e-4, atol=1e-4)
 
@@ -94,11 +94,11 @@ def test_training_without_labels_returns_logits():
 def test_a_tuple_for_a_result_still_starts_with_the_loss():
     stock, patched = pair("llama")
     actual = compare(patched, stock, {**batch(), "return_dict": False})
-    assert isinstance(actual.output, tuple) and HEAD in actual.ops
+    assert isinstance(actual.output, tuple) and FUSED_LOSS in actual.ops
 
 
 def test_a_batch_without_targets_has_a_loss_of_zero():
-    """The stock model's is NaN."""
+    """The stock model's loss is NaN for such a batch."""
     inputs = {**batch(), "labels": torch.full((2, 12), -100)}
     assert all(not value.any() for value in step(pair("llama")[1], inputs).values.values())
 
@@ -122,7 +122,7 @@ def test_a_custom_loss_function_keeps_its_meaning(name, when):
 
 def test_a_masked_loss_type_does_not_shift_labels():
     stock, patched = pair("llama", loss_type="ForMaskedLM")
-    assert HEAD in compare(patched, stock, batch()).ops
+    assert FUSED_LOSS in compare(patched, stock, batch()).ops
 
 
 def test_a_head_with_a_bias():
@@ -132,7 +132,7 @@ def test_a_head_with_a_bias():
         model.lm_head = torch.nn.Linear(WIDTH, VOCAB)
     liger_ops.patch(patched, strict=True)
     actual = compare(patched, stock, batch())
-    assert HEAD in actual.ops and "lm_head.bias" in actual.values
+    assert FUSED_LOSS in actual.ops and "lm_head.bias" in actual.values
 
 
 def test_a_head_replaced_after_the_patch():
@@ -140,10 +140,10 @@ def test_a_head_replaced_after_the_patch():
     for model in (stock, patched):
         torch.manual_seed(1)
         model.set_output_embeddings(torch.nn.Linear(WIDTH, VOCAB))
-    assert HEAD in compare(patched, stock, batch()).ops
+    assert FUSED_LOSS in compare(patched, stock, batch()).ops
     for model in (stock, patched):
         model.lm_head.register_forward_hook(lambda module, args, logits: logits.sin())
-    assert HEAD not in compare(patched, stock, batch()).ops
+    assert FUSED_LOSS not in compare(patched, stock, batch()).ops
 
 
 @pytest.mark.parametrize("tied", [False, True], ids=["untied", "tied"])
@@ -154,10 +154,10 @@ def test_resizing_the_vocabulary_after_the_patch(tied):
         model.resize_token_embeddings(VOCAB + 5, mean_resizing=False)
     inputs = batch()
     inputs["input_ids"][:, 3] = inputs["labels"][:, 3] = VOCAB + 4
-    assert {HEAD, "embedding"} <= compare(patched, stock, inputs).ops
+    assert {FUSED_LOSS, "embedding"} <= compare(patched, stock, inputs).ops
 
 
-def test_labels_of_another_length_are_named():
+def test_labels_of_another_length_raise_a_clear_error():
     _, patched = pair("llama")
     tokens = batch()["input_ids"]
     with pytest.raises(ValueError, match="labels must hold one for each of the tokens"):

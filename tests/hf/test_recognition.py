@@ -10,8 +10,8 @@ from torch import nn
 
 import liger_ops
 
-from .families import FAMILY, batch, build, pair, randomise_vectors
-from .steps import HEAD, Compiled, compare, cpu_only, kinds, seen_ops
+from .families import FAMILY, batch, build, fewest_layers, pair, randomise_vectors
+from .steps import FUSED_LOSS, Compiled, compare, cpu_only, kinds, seen_ops
 
 pytestmark = cpu_only
 
@@ -27,13 +27,13 @@ def test_a_family_with_odd_names():
     stock, patched = _made_up("Oracle"), _made_up("Oracle")
     liger_ops.patch(patched, strict=True)
     assert compare(patched, stock, batch()).ops == FAMILY["qwen3"].ops
-    assert HEAD in compare(Compiled(patched), stock, batch()).ops
+    assert FUSED_LOSS in compare(Compiled(patched), stock, batch()).ops
 
 
 def test_a_forward_that_reads_its_logits_keeps_them():
     stock, patched = _made_up("PenalisedOracle"), _made_up("PenalisedOracle")
     assert kinds(liger_ops.patch(patched).left) == {"loss_head"}
-    assert compare(patched, stock, batch()).ops == FAMILY["qwen3"].ops - {HEAD}
+    assert compare(patched, stock, batch()).ops == FAMILY["qwen3"].ops - {FUSED_LOSS}
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_a_forward_that_reads_its_logits_keeps_them():
 )
 @pytest.mark.parametrize("name", ["llama", "phi3", "mixtral"])
 def test_hidden_act(name, activation, ops):
-    stock, patched = pair(name, hidden_act=activation)
+    stock, patched = (build(name, hidden_act=activation, **fewest_layers(name)) for _ in range(2))
     assert kinds(liger_ops.patch(patched).left) == (set() if ops else {"gated"})
     assert compare(patched, stock, batch()).ops & {"swiglu", "geglu"} == ops
 
@@ -77,7 +77,7 @@ def test_a_setting_of_an_activation_changed_after_the_patch():
     torch.testing.assert_close(*(m.double().model.layers[0].mlp(x) for m in (patched, stock)))
 
 
-def _other_way(x):
+def _rotates_backwards(x):
     front, back = x.chunk(2, -1)
     return torch.cat((back, -front), -1)
 
@@ -87,7 +87,9 @@ def _adjacent_pairs(x):
 
 
 @pytest.mark.parametrize("when", ["before", "after another patch"])
-@pytest.mark.parametrize("rotate_half, left", [(_other_way, {"rotary"}), (_adjacent_pairs, set())])
+@pytest.mark.parametrize(
+    "rotate_half, left", [(_rotates_backwards, {"rotary"}), (_adjacent_pairs, set())]
+)
 def test_llamas_rotary_function_over_another_rotate_half(rotate_half, left, when, monkeypatch):
     from transformers.models.llama import modeling_llama
 
@@ -193,9 +195,9 @@ class BroadcastGate(Gated):
 
 
 def _patch_and_compare(make):
-    """The report and the ops that ran, once values and gradients are found to be the stock ones."""
+    """Asserts that patching changes no value or gradient, and returns the report and the ops."""
     model = nn.Sequential(randomise_vectors(make(8)), nn.Identity())
-    model.lookup = nn.Embedding(2, 2)  # so that something is replaced
+    model.lookup = nn.Embedding(2, 2)  # A patch that replaces nothing would warn.
     x = (torch.randn(8, 8, 8) * torch.logspace(-4, 3, 8)[:, None, None]).requires_grad_()
     upstream = torch.randn(8, 8, 8)
 
@@ -240,7 +242,7 @@ def test_look_alikes_are_left_and_reported(name):
         (BroadcastGate, set()),
     ],
 )
-def test_the_real_things_are_replaced(make, expected):
+def test_true_norms_and_gated_products_are_replaced(make, expected):
     report, ops = _patch_and_compare(make)
     assert ops == expected and not report.left
 

@@ -10,7 +10,7 @@ import transformers
 import liger_ops
 
 from .families import FAMILY, VOCAB, batch, build, ops_on_uneven_batches, pair
-from .steps import HEAD, cpu_only, seen_ops
+from .steps import FUSED_LOSS, cpu_only, seen_ops
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [
@@ -26,7 +26,7 @@ def pretrained():
     import httpx
     import huggingface_hub as hub
 
-    # One request, as the hub's client would try again for minutes.
+    # Ask once ourselves, because the hub's client would keep retrying for minutes.
     try:
         if not hub.is_offline_mode():
             httpx.head(hub.hf_hub_url(NAME, "config.json"), timeout=3)
@@ -42,7 +42,7 @@ def pretrained():
     )
 
 
-def settings(folder, **changes):
+def training_settings(folder, **changes):
     return {
         "output_dir": os.fspath(folder),
         "max_steps": 3,
@@ -77,7 +77,7 @@ def test_pretrained_greedy_text(pretrained, device):
         actual = tokenizer.decode(patched.generate(**options)[0])
     assert actual == tokenizer.decode(stock.to(device).generate(**options)[0])
     assert "Paris" in actual
-    assert ops == FAMILY["llama"].ops - {HEAD}
+    assert ops == FAMILY["llama"].ops - {FUSED_LOSS}
 
 
 def test_pretrained_loss_curve_with_gradient_accumulation(pretrained, tmp_path):
@@ -89,7 +89,9 @@ def test_pretrained_loss_curve_with_gradient_accumulation(pretrained, tmp_path):
         model = copy.deepcopy(original)
         if patch:
             liger_ops.patch(model, strict=True)
-        arguments = transformers.TrainingArguments(**settings(tmp_path, learning_rate=1e-4))
+        arguments = transformers.TrainingArguments(
+            **training_settings(tmp_path, learning_rate=1e-4)
+        )
         collator = transformers.DataCollatorForSeq2Seq(tokenizer)
         return train(transformers.Trainer(model, arguments, collator, rows))
 
@@ -126,7 +128,7 @@ def tiny_tokenizer():
 def test_trainer_trains_and_evaluates(changes, tmp_path):
     curves, predictions = [], []
     for model in pair("llama"):
-        arguments = transformers.TrainingArguments(**settings(tmp_path, **changes))
+        arguments = transformers.TrainingArguments(**training_settings(tmp_path, **changes))
         collator = transformers.DataCollatorForSeq2Seq(tiny_tokenizer())
         trainer = transformers.Trainer(model, arguments, collator, tiny_rows())
         curve, ops = train(trainer)
@@ -136,7 +138,7 @@ def test_trainer_trains_and_evaluates(changes, tmp_path):
     torch.testing.assert_close(*curves, rtol=tolerance, atol=0)
     torch.testing.assert_close(*predictions, rtol=0, atol=10 * tolerance)
     # To smooth labels, the trainer keeps them from the model and asks for logits.
-    assert (HEAD in ops) == ("label_smoothing_factor" not in changes)
+    assert (FUSED_LOSS in ops) == ("label_smoothing_factor" not in changes)
 
 
 @cpu_only
@@ -154,7 +156,7 @@ def test_sft_trainer(variant, order, tmp_path):
         extra = {"padding_free": True, "max_length": None} if variant == "padding_free" else {}
         trainer = trl.SFTTrainer(
             model,
-            trl.SFTConfig(**settings(tmp_path, bf16=False, learning_rate=1e-3, **extra)),
+            trl.SFTConfig(**training_settings(tmp_path, bf16=False, learning_rate=1e-3, **extra)),
             train_dataset=datasets.Dataset.from_list(tiny_rows()),
             processing_class=tiny_tokenizer(),
             peft_config=peft.LoraConfig(task_type="CAUSAL_LM") if variant == "lora" else None,
@@ -165,4 +167,4 @@ def test_sft_trainer(variant, order, tmp_path):
 
     (actual, ops), (expected, _) = curve(order), curve(None)
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)
-    assert ops == ops_on_uneven_batches("llama") - {HEAD}
+    assert ops == ops_on_uneven_batches("llama") - {FUSED_LOSS}
