@@ -19,6 +19,8 @@ from torch.nn.modules import module as every_module
 TRANSFORM_KEY = "FuncTorchDynamicLayerFrontMode"
 # The key of the older vmap, which is behind is_grads_batched and vectorised Jacobians.
 LEGACY_VMAP_KEY = "Batched"
+# The public form imports Dynamo at once, which takes seconds.
+_disable_dynamo: Any = getattr(torch, "_disable_dynamo", torch.compiler.disable)
 
 
 def parse_schema(schema: str) -> Any:
@@ -27,10 +29,8 @@ def parse_schema(schema: str) -> Any:
 
 def hidden_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Hides a kernel from Dynamo, which would otherwise compile it if a skipped frame calls it."""
-    # The private form waits for Dynamo to be imported, which takes seconds.
-    disable = getattr(torch, "_disable_dynamo", torch.compiler.disable)
-    # It keeps its wrapper on the function, and a bound method takes no attributes.
-    return disable((lambda *args: kernel(*args)) if hasattr(kernel, "__self__") else kernel)
+    # The wrapper is kept on the function, and a bound method takes no attributes.
+    return _disable_dynamo((lambda *args: kernel(*args)) if hasattr(kernel, "__self__") else kernel)
 
 
 class _Dispatcher:

@@ -97,7 +97,7 @@ class Kernel:
 
     def __init__(self, function: Any, asserts: bool = False) -> None:
         # What profilers show, such as liger_norms_forward_held. The whole path keeps it unique.
-        module = function.__module__.removeprefix("liger_ops.kernels.").replace(".", "_")
+        module = function.__module__.rpartition(".kernels.")[2].replace(".", "_")
         self.name = f"liger_{module}_{function.__name__.lstrip('_')}"
         self.source, self.function = function, triton.jit(function, repr=lambda _: self.name)
         self.asserts = asserts

@@ -1,0 +1,62 @@
+"""The sweep over blocks of logits, under a loss that is not a cross entropy: half their squares."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from torch_library_defs.losses.sweep import LinearGrads, Sweep
+from torch_library_defs.losses.tokens import Tokens
+
+TOKENS, HIDDEN, CLASSES = 40, 4, 200
+
+
+def layer(dtype, device):
+    """Small whole numbers, so that every product and sum is exact even in 16 bits."""
+    shapes = (TOKENS, HIDDEN), (CLASSES, HIDDEN), (CLASSES,)
+    return [torch.randint(-1, 2, shape, device=device).to(dtype) for shape in shapes]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "budget", "in_slabs"),
+    [(torch.float32, 2**30, False), (torch.float32, 2**12, False), (torch.float16, 2**11, True)],
+    ids=["one block", "blocks", "slabs"],
+)
+def test_gradients_of_another_loss(dtype, budget, in_slabs, device):
+    inputs = layer(dtype, device)
+    leaves = [tensor.double().requires_grad_() for tensor in inputs]
+    losses = F.linear(*leaves).square().sum(1) / 2
+    found, slabs = torch.zeros_like(losses), set()
+
+    # The logits are their own gradient, so neither function has to overwrite them.
+    def first_visit(block):
+        found[block.tokens] += block.logits.double().square().sum(1) / 2
+
+    grads = LinearGrads(*map(torch.empty_like, inputs))
+    sweep = Sweep(*inputs, budget, temporaries=0)
+    sweep.backpropagate(grads, lambda block: slabs.add(block.first_class), first_visit)
+    assert torch.equal(found, losses)
+    for grad, expected in zip(grads, torch.autograd.grad(losses.sum(), leaves), strict=True):
+        assert torch.equal(grad.double(), expected)
+    assert len(slabs) > 1 if in_slabs else not slabs
+
+
+def test_row_factors_are_applied_to_both_gradients(device):
+    x, weight, _ = layer(torch.float32, device)
+    factors = torch.arange(TOKENS, dtype=x.dtype, device=device)
+    grads = LinearGrads(torch.empty_like(x), torch.empty_like(weight))
+    sweep = Sweep(x, weight, None, 2**12, temporaries=0)
+    assert sweep.can_scale_rows(grads)
+    sweep.backpropagate(grads, lambda block: factors[block.tokens])
+    grad_logits = F.linear(x, weight) * factors[:, None]
+    assert torch.equal(grads.x, grad_logits @ weight)
+    assert torch.equal(grads.weight, grad_logits.t() @ x)
+
+
+def test_skipped_tokens_get_zeros_and_the_others_their_places(device):
+    target = torch.tensor([[3, -100], [-100, 0]], device=device)
+    x = torch.randn(2, 2, HIDDEN, device=device)
+    result = torch.full_like(x, torch.nan)
+    with Tokens(target, -100, skip_ignored=True) as tokens:
+        assert tokens.input(target).tolist() == [3, 0]
+        tokens.result(result).copy_(tokens.input(x))
+    assert torch.equal(result, x * (target != -100)[..., None])
