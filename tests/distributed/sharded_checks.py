@@ -47,8 +47,8 @@ class Traffic(CommDebugMode):
         return result
 
 
-def spread(x, mesh, placements):
-    """As a DTensor whose shards keep x's order of dimensions in memory."""
+def as_dtensor(x, mesh, placements):
+    """A DTensor whose shards keep x's order of dimensions in memory."""
     local = distribute_tensor(x.detach(), mesh, placements, src_data_rank=None).to_local()
     order = sorted(range(x.dim()), key=x.stride, reverse=True)
     local = local.permute(order).contiguous().permute([order.index(d) for d in range(x.dim())])
@@ -69,14 +69,14 @@ def distribute(op, arguments, shardings, mesh, plain=()):
     """
     dims = [x if isinstance(x, dict) else op.sharded_dims(x, arguments) for x in shardings]
     placed = {
-        name: spread(x, mesh, [Shard(d[name]) if name in d else Replicate() for d in dims])
+        name: as_dtensor(x, mesh, [Shard(d[name]) if name in d else Replicate() for d in dims])
         for name, x in tensors(arguments).items()
         if name not in plain
     }
     return {**arguments, **placed}
 
 
-def whole(x):
+def gathered(x):
     if not isinstance(x, DTensor):
         return x
     if x.is_complex():  # Not every collective takes complex numbers.
@@ -88,7 +88,7 @@ def whole(x):
 
 
 def assert_close(actual, expected, what, tolerance):
-    actual = whole(actual.detach())
+    actual = gathered(actual.detach())
     scale = max(expected.abs().max().item(), 1e-2) if expected.numel() else 1.0
     torch.testing.assert_close(
         actual, expected, rtol=0, atol=tolerance * scale, msg=lambda text: f"{what}: {text}"
@@ -112,7 +112,7 @@ def compare(op, arguments, shardings, mesh=None, wanted=None, plain=(), function
         live = [(y, g) for y, g in zip(results, upstream, strict=True) if y.requires_grad]
         if wanted:
             given = [
-                spread(g, mesh, [Replicate() if p.is_partial() else p for p in y.placements])
+                as_dtensor(g, mesh, [Replicate() if p.is_partial() else p for p in y.placements])
                 for y, g in live
             ]
             found = torch.autograd.grad([y for y, _ in live], [placed[n] for n in wanted], given)

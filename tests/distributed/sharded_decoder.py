@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import liger_ops
-from distributed.sharded_checks import assert_close, device_type, spread
+from distributed.sharded_checks import as_dtensor, assert_close, device_type
 
 VOCABULARY, WIDTH, HEAD_SIZE, BATCH, SEQ = 37, 32, 8, 4, 6
 
@@ -81,7 +81,7 @@ def tensor_parallel(model, mesh):
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
             placement = Shard(dims[name]) if name in dims else Replicate()
-            setattr(module, name, nn.Parameter(spread(weight, mesh, [placement])))
+            setattr(module, name, nn.Parameter(as_dtensor(weight, mesh, [placement])))
 
 
 def batch():

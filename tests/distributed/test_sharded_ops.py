@@ -14,7 +14,14 @@ from torch._dynamo.backends.common import aot_autograd
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import liger_ops
-from distributed.sharded_checks import assert_close, compare, distribute, mesh_of, sample, spread
+from distributed.sharded_checks import (
+    as_dtensor,
+    assert_close,
+    compare,
+    distribute,
+    mesh_of,
+    sample,
+)
 
 HEAD = OP["fused_linear_cross_entropy"]
 REPLICATED = {}
@@ -88,7 +95,7 @@ def check_partial_inputs():
     arguments = sample(op)
     gate = DTensor.from_local(arguments["gate"] * (0.25, 0.75)[dist.get_rank()], mesh, [Partial()])
     for placement in (Replicate(), Shard(1)):
-        found = liger_ops.swiglu(gate, spread(arguments["up"], mesh, [placement]))
+        found = liger_ops.swiglu(gate, as_dtensor(arguments["up"], mesh, [placement]))
         assert_close(found, op.formula(**arguments), "swiglu", 1e-10)
 
 
@@ -138,7 +145,7 @@ def check_errors():
         q.sum().backward()
     with pytest.raises(TypeError, match="rms_norm: weight must be a DTensor"):
         liger_ops.rms_norm(placed["q"], torch.ones(16))
-    elsewhere = spread(torch.ones(16), mesh_of(1, 2), [Replicate()] * 2)
+    elsewhere = as_dtensor(torch.ones(16), mesh_of(1, 2), [Replicate()] * 2)
     with pytest.raises(ValueError, match="rms_norm: weight must be on"):
         liger_ops.rms_norm(placed["q"], elsewhere)
     arguments = sample(HEAD)

@@ -25,7 +25,7 @@ from torch.distributed.tensor.parallel import (
 from torch.nn.parallel import DistributedDataParallel
 
 import liger_ops
-from distributed.sharded_checks import Traffic, compare, device_type, mesh_of, spread
+from distributed.sharded_checks import Traffic, as_dtensor, compare, device_type, mesh_of
 from distributed.sharded_decoder import (
     BATCH,
     SEQ,
@@ -250,7 +250,7 @@ def check_tensor_parallel_llama(patch_first, fused, backend):
         "model.layers.*.mlp.down_proj": RowwiseParallel(**to_sequence),
     }
     if fused:
-        model.lm_head.weight = nn.Parameter(spread(model.lm_head.weight, mesh_of(), [Shard(0)]))
+        model.lm_head.weight = nn.Parameter(as_dtensor(model.lm_head.weight, mesh_of(), [Shard(0)]))
     else:
         plan["lm_head"] = ColwiseParallel(input_layouts=Shard(1), output_layouts=Replicate())
     parallelize_module(model, mesh_of(), plan)

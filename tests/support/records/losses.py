@@ -34,7 +34,7 @@ BAD = (
 )
 ALL_TERMS = dict(label_smoothing=0.1, softcap=3.0, lse_square_scale=0.01)
 COSTLIEST = dict(ALL_TERMS, width=20001, lse_square_scale=0.1)
-# The loss head takes its one-pass kernel only without class weights and a bias.
+# The loss head takes its one-pass kernel only without class weights or a trained bias.
 ONE_PASS = dict(weighted=False, biased=False)
 
 

@@ -16,7 +16,7 @@ from support.records.record import (
 
 RMS_OPTIONS = {"eps": (1e-6, 0.1), "offset": (0.0, 1.0), "casting_mode": ("llama", "gemma", "none")}
 BAD_RMS = (Bad("x", as_integers, TypeError), Bad("weight", narrower), Bad("casting_mode", "qwen"))
-# A row that is held in registers, and one that is too wide for that.
+# A row that a kernel holds whole, and one that is too wide for that.
 FULL_TILES = (dict(width=2304), dict(width=20000))
 # The cores of an H100, or the two that the slow interpreter plans for.
 CORES = 132 if torch.cuda.is_available() else 2
