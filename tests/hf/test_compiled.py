@@ -132,7 +132,7 @@ def test_a_window_takes_no_more_graphs_than_the_stock_model():
 @cpu_only
 @pytest.mark.parametrize("name, length", [("llama", 12), ("gemma3", 6 * WINDOW)])
 def test_gradient_checkpointing(name, length):
-    stock, patched = pair(name)
+    stock, patched = pair(name, **fewest_layers(name))
     patched.gradient_checkpointing_enable({"use_reentrant": False})
     patched.disable_input_require_grads()
     compiled = Compiled(patched)
