@@ -5,6 +5,8 @@ from typing import Protocol
 
 import torch
 
+from torch_library_defs.core import torch_internals
+
 # A device time is the median of this many runs.
 REPEATS = 15
 # Work that takes longer to launch is waiting for the device, which no spin can hide.
@@ -45,7 +47,9 @@ class CudaProbe:
         self._end = torch.cuda.Event(enable_timing=True)
         # An idle card starts at a low clock. Assuming the fastest keeps every spin long enough.
         cycles = 10**7
-        fastest = min(self._elapsed_us(lambda: torch.cuda._sleep(cycles)) for _ in range(10))
+        fastest = min(
+            self._elapsed_us(lambda: torch_internals.spin_device(cycles)) for _ in range(10)
+        )
         self._cycles_per_us = cycles / fastest
 
     def _elapsed_us(self, work: Callable[[], object]) -> float:
@@ -59,7 +63,7 @@ class CudaProbe:
         # Empty the L2 cache by reading. Writing would leave dirty lines for `work` to write back.
         self._l2_filler.sum()
         # The device spins while the host queues the work, so the events see no launch gaps.
-        torch.cuda._sleep(int(min(2 * host_us + 300, _MAX_SPIN_US) * self._cycles_per_us))
+        torch_internals.spin_device(int(min(2 * host_us + 300, _MAX_SPIN_US) * self._cycles_per_us))
         return self._elapsed_us(work)
 
     def peak_bytes(self, work: Callable[[], object]) -> int:

@@ -13,6 +13,7 @@ from liger_ops._cli import CommandError, default_device, environment, positive_i
 from liger_ops.demo.model import CONTEXT, Decoder
 from liger_ops.demo.text import read_text
 from liger_ops.demo.twin import twin_loss
+from torch_library_defs.core import torch_internals
 
 BATCH = 16
 LEARNING_RATE = 2e-3
@@ -38,22 +39,9 @@ def batches(text: Tensor, device: torch.device) -> Iterator[tuple[Tensor, Tensor
 
 def count_graph_breaks(function: Callable[..., Tensor], *args: Tensor) -> int:
     """Trace with breaks allowed: under `fullgraph=True` the count could only ever be 0."""
-    from torch._dynamo.utils import counters
-
-    before = counters["graph_break"].total()
+    before = sum(torch_internals.graph_breaks().values())
     torch.compile(function, backend="eager")(*args)
-    return counters["graph_break"].total() - before
-
-
-def _require_cpp_compiler() -> None:
-    from torch._inductor.cpp_builder import get_cpp_compiler
-
-    try:
-        get_cpp_compiler()
-    except RuntimeError:
-        raise CommandError(
-            "on a CPU, torch.compile needs a C++ compiler; install g++ or clang++, or set CXX"
-        ) from None
+    return sum(torch_internals.graph_breaks().values()) - before
 
 
 def _update(optimizer: torch.optim.Optimizer, loss: Tensor) -> float:
@@ -68,7 +56,10 @@ def run(args: argparse.Namespace) -> int:
     text = read_text(args.text)
     device = default_device()
     if device.type == "cpu":
-        _require_cpp_compiler()
+        if not torch_internals.has_cpp_compiler():
+            raise CommandError(
+                "on a CPU, torch.compile needs a C++ compiler; install g++ or clang++, or set CXX"
+            )
         # On tensors this small threads gain little, and on a busy machine they cost minutes.
         torch.set_num_threads(1)
     # TF32 stays off, so that the model and its twin can be compared closely.

@@ -297,3 +297,68 @@ def dynamo_and_shape_configs() -> tuple[Any, Any]:
     from torch.fx.experimental import _config
 
     return config, _config
+
+
+# For the benchmark and the demo
+
+# A fork server imports this ahead of its workers, since that takes seconds.
+INDUCTOR_COMPILER_MODULE = "torch._inductor.compile_fx"
+
+
+def spin_device(cycles: int) -> None:
+    torch.cuda._sleep(cycles)
+
+
+def graph_breaks() -> dict[str, int]:
+    """How often Dynamo has broken a graph in this process, by reason."""
+    from torch._dynamo.utils import counters
+
+    return dict(counters["graph_break"])
+
+
+def compiled_graph_count() -> int:
+    from torch._dynamo.utils import counters
+
+    return counters["stats"]["unique_graphs"]
+
+
+def compile_backend(name: str) -> Callable[..., Any]:
+    from torch._dynamo import lookup_backend
+
+    return lookup_backend(name)
+
+
+def has_cpp_compiler() -> bool:
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        get_cpp_compiler()
+    except RuntimeError:
+        return False
+    return True
+
+
+def compile_backward_with_forward() -> None:
+    """From now on, a backward graph is compiled with its forward rather than at its first call."""
+    from torch._functorch import config
+
+    config.force_non_lazy_backward_lowering = True
+
+
+def compile_in_process() -> None:
+    """From now on, Inductor starts no pool of compiling processes."""
+    from torch._inductor import config
+
+    config.compile_threads = 1
+
+
+def skip_inductor_tuning() -> None:
+    """From now on, Inductor runs a kernel's first variant instead of timing them all."""
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    def take_first(self: Any, *args: Any, **kwargs: Any) -> None:
+        self.launchers = self.launchers[:1]
+
+    if not hasattr(CachingAutotuner, "autotune_to_one_config"):
+        raise RuntimeError("this version of Inductor cannot be compiled ahead of timing")
+    CachingAutotuner.autotune_to_one_config = take_first  # type: ignore[method-assign]

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from liger_ops.bench.finetune.workloads import Workload
@@ -18,6 +17,7 @@ from liger_ops.bench.steps.tasks import (
     apply_liger_kernel,
     patched,
 )
+from torch_library_defs.core import torch_internals
 
 # The strongest peer: liger-kernel, a collator that flattens the batch, and FlashAttention-2.
 EXPERT = "expert"
@@ -58,9 +58,10 @@ def flash_varlen(
 ) -> Tensor:
     """FlashAttention-2's causal kernel, called directly."""
     sides = {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
-    return torch.ops.aten._flash_attention_forward(
+    result, *_ = torch_internals.flash_attention(
         q, k, v, offsets, offsets, longest, longest, 0.0, True, False, scale=scale, **sides
-    )[0]
+    )
+    return result
 
 
 def _flash_attention(

@@ -17,6 +17,7 @@ from liger_ops.bench.probe import synchronize
 from liger_ops.bench.results import Record
 from liger_ops.bench.steps.tasks import Settings
 from liger_ops.bench.steps.worker import Suite, Turn, compile_counts, gradient_norm, needs_dry_run
+from torch_library_defs.core import torch_internals
 
 BATCHES = 8
 # A set-up with compiled layers sees this many batch shapes in all, to count its graphs.
@@ -105,10 +106,8 @@ def _measure(task: Task, settings: Settings, turn: Turn) -> tuple[Finetuning, Re
     if setup.before:
         setup.before(task.model)
     if setup.compiled:
-        from torch._functorch import config
-
         # Otherwise a step's activations would be held for as long as its backward compiles.
-        config.force_non_lazy_backward_lowering = True
+        torch_internals.compile_backward_with_forward()
         # No other worker's graphs or kernels may shorten the first pass.
         caches = tempfile.TemporaryDirectory()
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=caches.name, TRITON_CACHE_DIR=caches.name)

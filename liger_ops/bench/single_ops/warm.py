@@ -16,6 +16,7 @@ from liger_ops.bench.single_ops import peers
 from liger_ops.bench.single_ops.ops import OPS
 from liger_ops.bench.single_ops.suites import Case
 from liger_ops.bench.single_ops.trial import DTYPES, Trial, make_inputs
+from torch_library_defs.core import torch_internals
 
 Task = tuple[Case, str]
 
@@ -37,33 +38,13 @@ def _estimated_bytes(task: Task) -> int:
     return logits + 4 * (tokens + vocabulary) * hidden * size
 
 
-def _compile_in_process() -> None:
-    from torch._inductor import config
-
-    config.compile_threads = 1  # else each process starts a pool of its own
-
-
-def _skip_inductor_tuning() -> None:
-    """Leave the choice among a kernel's compiled variants to the timing process.
-
-    Inductor makes it by timing them and stores it on disk. On a device shared by the workers
-    it would store noise, and be the slower for it.
-    """
-    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-
-    def take_first(self: Any, *args: Any, **kwargs: Any) -> None:
-        self.launchers = self.launchers[:1]
-
-    if not hasattr(CachingAutotuner, "autotune_to_one_config"):
-        raise RuntimeError("this version of Inductor cannot be compiled ahead of timing")
-    CachingAutotuner.autotune_to_one_config = take_first  # type: ignore[method-assign]
-
-
 def _run_once(task: Task, device: torch.device) -> None:
     case, implementation = task
     if implementation == "inductor":
-        _compile_in_process()
-        _skip_inductor_tuning()
+        torch_internals.compile_in_process()  # or each worker would start a pool of its own
+        # Inductor chooses among a kernel's variants by timing them, and stores its choice on disk.
+        # On a device that the workers share it would store noise, so the timing process chooses.
+        torch_internals.skip_inductor_tuning()
     trial = Trial(implementation, make_inputs(case, device))
     trial.forward()
     trial.backward()
@@ -95,7 +76,7 @@ def _preload(implementations: Sequence[str], device: torch.device) -> None:
     with contextlib.suppress(Exception):  # the timing meets the same error, and reports it
         if "inductor" in implementations:
             if "inductor-autotune" not in implementations:
-                _compile_in_process()
+                torch_internals.compile_in_process()
             torch.compile(lambda x: x + 1)(torch.ones(8, device=device, requires_grad=True))
         if LIGER_KERNEL in implementations:
             peers.build(LIGER_KERNEL, "rms_norm")

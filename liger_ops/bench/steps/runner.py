@@ -17,6 +17,7 @@ from liger_ops.bench.progress import Progress, stopwatch
 from liger_ops.bench.results import Record, new_results, save
 from liger_ops.bench.steps.tasks import Settings, Task
 from liger_ops.bench.steps.worker import STEPS, Suite, needs_dry_run, touch_device, work
+from torch_library_defs.core import torch_internals
 
 _MAX_DRY_RUNS = 3  # few run at once, since each holds a step's activations
 _EXIT_SECONDS = 10.0
@@ -27,12 +28,13 @@ def _context(tasks: Sequence[Task], settings: Settings, progress: Progress) -> A
     if "forkserver" in multiprocessing.get_all_start_methods():
         context = multiprocessing.get_context("forkserver")
         families = sorted({task.model.model_type.removesuffix("_text") for task in tasks})
+        uses_inductor = settings.backend == "inductor"
         context.set_forkserver_preload(
             [
                 "torch",
                 *(f"transformers.models.{family}.modeling_{family}" for family in families),
                 "transformers.models.auto.modeling_auto",
-                *(["torch._inductor.compile_fx"] if settings.backend == "inductor" else []),
+                *([torch_internals.INDUCTOR_COMPILER_MODULE] if uses_inductor else []),
                 work.__module__,
             ]
         )

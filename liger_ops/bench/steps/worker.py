@@ -21,6 +21,7 @@ from liger_ops.bench.probe import synchronize
 from liger_ops.bench.results import Record, describe
 from liger_ops.bench.steps.report import progress_line
 from liger_ops.bench.steps.tasks import Settings, Task, Variant
+from torch_library_defs.core import torch_internals
 
 
 def needs_dry_run(variant: Variant) -> bool:
@@ -67,12 +68,11 @@ def gradient_norm(parameters: list[Tensor]) -> float:
 
 
 def compile_counts() -> Record:
-    from torch._dynamo.utils import counters
-
+    breaks = torch_internals.graph_breaks()
     return {
-        "graph_breaks": counters["graph_break"].total(),
-        "graph_break_reasons": [reason[:400] for reason in counters["graph_break"]],
-        "graphs": counters["stats"]["unique_graphs"],
+        "graph_breaks": sum(breaks.values()),
+        "graph_break_reasons": [reason[:400] for reason in breaks],
+        "graphs": torch_internals.compiled_graph_count(),
     }
 
 
@@ -96,14 +96,11 @@ class Turn:
 
 def _compile(model: Any, backend: str, turn: Turn) -> Callable[..., Any]:
     """torch.compile, except that the first graph with gradients waits for the turn to run."""
-    from torch._dynamo import lookup_backend
-    from torch._functorch import config
-
-    config.force_non_lazy_backward_lowering = True
+    torch_internals.compile_backward_with_forward()  # so that nothing compiles during the turn
 
     def compile_then_wait(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         trains = any(getattr(value, "requires_grad", False) for value in inputs)
-        compiled = lookup_backend(backend)(graph, inputs)
+        compiled = torch_internals.compile_backend(backend)(graph, inputs)
 
         def run(*args: Any) -> Any:
             turn.wait()
@@ -179,9 +176,7 @@ def work(connection: Connection, suite: Suite, task: Any, settings: Settings, al
     failure = "failed"
     try:
         if not alone:
-            from torch._inductor import config
-
-            config.compile_threads = 1  # else each process starts a pool of its own
+            torch_internals.compile_in_process()  # or each worker would start a pool of its own
         training, figures = suite.measure(task, settings, Turn(connection))
         connection.send(figures)
         if task.variant.after:
