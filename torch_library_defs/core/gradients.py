@@ -212,6 +212,7 @@ def define_backward(
     def formula(ctx: Any, *given: Tensor) -> Gradients:
         args = (*map(_stand_in, given[: ctx.stand_ins]), *saved_arguments(ctx))
         found = call_backward(backward, *given, needs_of(ctx, positions), *args)
+        found = as_tuple(found)  # A schema with one result returns it bare.
         return in_positions(ctx, positions, found)
 
     forward.register_autograd(formula, setup_context=setup_context)

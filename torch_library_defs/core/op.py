@@ -24,6 +24,11 @@ def as_tuple(results: Any) -> tuple[Any, ...]:
     return tuple(results) if isinstance(results, (tuple, list)) else (results,)
 
 
+def _as_returned(results: Any) -> Any:
+    """A schema with one result returns it bare, as the backward of an op with one input must."""
+    return results[0] if type(results) is tuple and len(results) == 1 else results
+
+
 def _overload(name: str) -> Any:
     return getattr(getattr(torch.ops, NAMESPACE), name).default
 
@@ -95,7 +100,7 @@ class Op(Signature):
 
     def decomposed(self, *args: Any) -> Any:
         """The op as the plain PyTorch ops of its reference, which every transform understands."""
-        return self.reference(*self.checked(args))
+        return _as_returned(self.reference(*self.checked(args)))
 
     def register_autograd(
         self, formula: Callable[..., Any], setup_context: Callable[..., None]
@@ -110,7 +115,7 @@ class Op(Signature):
 
     def _fake(self, *args: Any) -> Any:
         compile_cache.apply_tags()
-        return self.allocate(*self.checked(args))
+        return _as_returned(self.allocate(*self.checked(args)))
 
     def _transformed(self, keys: Any, *args: Any) -> Any:
         if torch_internals.only_vmap_is_active():
@@ -130,7 +135,7 @@ class Op(Signature):
                     raise error.for_op(self.public_name) from None
             results = self.allocate(*args)
             kernel(results, *args)
-            return results
+            return _as_returned(results)
 
         return body
 
