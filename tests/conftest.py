@@ -14,7 +14,8 @@ from functools import partial
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
-from support import interpreter, quick
+
+from tests.support import interpreter, quick
 
 HAS_GPU = torch.cuda.is_available()
 USED_QUICK_ENTRIES = pytest.StashKey[set]()
@@ -45,7 +46,7 @@ settings.register_profile(
 )
 settings.load_profile("liger")
 
-pytest.register_assert_rewrite("support.checks")
+pytest.register_assert_rewrite("tests.support.checks")
 
 
 def pytest_configure(config):

@@ -5,13 +5,13 @@ from functools import partial
 
 import pytest
 import torch
-from support.doc_samples import documented
 
 import liger_ops
 from liger_ops.__main__ import main
 from liger_ops._cli import CommandError
 from liger_ops.demo.cli import count_graph_breaks
 from liger_ops.demo.text import read_passages, read_text
+from tests.support.doc_samples import documented
 
 
 def field(name, output):

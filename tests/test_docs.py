@@ -9,11 +9,11 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from support.doc_samples import PAGES, ROOT, blocks, commands
-from support.ranks import Ranks
 
 import liger_ops
 from liger_ops.__main__ import main
+from tests.support.doc_samples import PAGES, ROOT, blocks, commands
+from tests.support.ranks import Ranks
 
 # Commands whose tests are beside the code that they exercise.
 RUN_ELSEWHERE = (
@@ -21,7 +21,7 @@ RUN_ELSEWHERE = (
     "python examples/loss_curve.py",
     "python examples/finetune.py",
     "torchrun",
-    "python -m hf.table",
+    "python -m tests.hf.table",
 )
 WITH_SAMPLES = [page for page in PAGES if "python" in dict(blocks(page))]
 

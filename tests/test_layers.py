@@ -5,7 +5,8 @@ import graphlib
 import re
 
 import pytest
-from support.doc_samples import ROOT
+
+from tests.support.doc_samples import ROOT
 
 # From the bottom up. A module belongs to the longest of these that its name begins with.
 LAYERS = [

@@ -4,7 +4,8 @@ import importlib
 
 import pytest
 import torch
-from support.fresh_process import python
+
+from tests.support.fresh_process import python
 
 RELEASED = {
     "liger_ops": """

@@ -7,14 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.doc_samples import ROOT, documented
 
 import liger_ops
-from bench.test_bench_steps import QUICK, TINY
 from liger_ops.__main__ import main
 from liger_ops.bench import cli, finetune, steps, varlen
 from liger_ops.bench.finetune import SETUPS, WORKLOADS, Task, Workload
 from liger_ops.bench.steps.report import check
+from tests.bench.test_bench_steps import QUICK, TINY
+from tests.support.doc_samples import ROOT, documented
 
 
 @pytest.mark.parametrize("workload", WORKLOADS[:2], ids=lambda workload: workload.name)

@@ -11,12 +11,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.doc_samples import ROOT, documented
 
 from liger_ops.__main__ import main
 from liger_ops.bench import cli, steps, table
 from liger_ops.bench.results import load, new_results, save
 from liger_ops.bench.steps import MODELS, Settings, Task, Variant, patched, report, runner
+from tests.support.doc_samples import ROOT, documented
 
 pytest.importorskip("transformers")
 

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from support.op_table import OP, formulas
 
 from liger_ops import compat
+from tests.support.op_table import OP, formulas
 
 WIDTH, INNER = 64, 48
 CONFIG = {

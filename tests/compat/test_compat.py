@@ -5,10 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from support.checks import check, run, runnable
-from support.inputs import Maker
 
-from compat.compat_table import (
+from liger_ops import compat
+from tests.compat.compat_table import (
     ADAPTERS,
     CALLS,
     EVERY_REPORT,
@@ -18,7 +17,8 @@ from compat.compat_table import (
     config,
     each_call,
 )
-from liger_ops import compat
+from tests.support.checks import check, run, runnable
+from tests.support.inputs import Maker
 
 
 def check_against_formula(call, function, formula, arguments, **options):

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.checks import as_tuple, floating, run, tensors
-from support.inputs import Maker
 
-from compat.compat_table import ADAPTERS, CALLS, EVERY_REPORT, LOGITS, each_call
 from liger_ops import compat
+from tests.compat.compat_table import ADAPTERS, CALLS, EVERY_REPORT, LOGITS, each_call
+from tests.support.checks import as_tuple, floating, run, tensors
+from tests.support.inputs import Maker
 
 pytest.importorskip("liger_kernel")
 

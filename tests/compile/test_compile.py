@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from support.checks import as_tuple, floating, judge, run, with_grad
-from support.inputs import Maker
-from support.op_table import GROUPS, each_op
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._pytree import tree_leaves
+
+from tests.support.checks import as_tuple, floating, judge, run, with_grad
+from tests.support.inputs import Maker
+from tests.support.op_table import GROUPS, each_op
 
 # Dynamo gives equal sizes one symbol, so the first two differ from every other size in a sample.
 SIZES = [(7, 9), (3, 5), (2, 16)]

@@ -3,8 +3,9 @@
 import shutil
 
 import pytest
-from support.doc_samples import ROOT
-from support.fresh_process import python
+
+from tests.support.doc_samples import ROOT
+from tests.support.fresh_process import python
 
 TRAIN = """
 import torch

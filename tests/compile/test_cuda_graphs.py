@@ -4,12 +4,12 @@ import copy
 
 import pytest
 import torch
-from support.checks import as_tuple, with_grad
-from support.inputs import Maker
-from support.op_table import OPS
 from torch.utils._pytree import tree_leaves
 
 from liger_ops.demo.model import CONTEXT, VOCABULARY, Decoder
+from tests.support.checks import as_tuple, with_grad
+from tests.support.inputs import Maker
+from tests.support.op_table import OPS
 
 
 @pytest.mark.gpu

@@ -1,10 +1,11 @@
 """Every op under torch.export, also with dynamic shapes and loaded in a fresh process."""
 
 import torch
-from support.checks import as_tuple, floating, tensors, with_grad
-from support.fresh_process import python
-from support.inputs import Maker
-from support.op_table import OPS, each_op
+
+from tests.support.checks import as_tuple, floating, tensors, with_grad
+from tests.support.fresh_process import python
+from tests.support.inputs import Maker
+from tests.support.op_table import OPS, each_op
 
 LOAD = """
 import sys

@@ -5,10 +5,11 @@
 import torch
 from expecttest import assert_expected_inline
 from functorch.compile import make_boxed_func
-from support.checks import run
-from support.inputs import Maker
-from support.op_table import OP
 from torch._dynamo.backends.common import aot_autograd
+
+from tests.support.checks import run
+from tests.support.inputs import Maker
+from tests.support.op_table import OP
 
 
 def traced(name, wanted=None, only_liger=False, **options):

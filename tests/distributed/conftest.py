@@ -1,5 +1,6 @@
 import pytest
-from support.ranks import Ranks
+
+from tests.support.ranks import Ranks
 
 
 @pytest.fixture(scope="package")

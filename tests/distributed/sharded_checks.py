@@ -4,13 +4,13 @@ import functools
 
 import torch
 import torch.distributed as dist
-from support.checks import as_tuple, floating, run, tensors
-from support.inputs import Maker
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 
 import liger_ops.distributed  # noqa: F401
+from tests.support.checks import as_tuple, floating, run, tensors
+from tests.support.inputs import Maker
 
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 

@@ -5,12 +5,12 @@ import copy
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from support.op_table import formulas
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import liger_ops
-from distributed.sharded_checks import as_dtensor, assert_close, device_type
+from tests.distributed.sharded_checks import as_dtensor, assert_close, device_type
+from tests.support.op_table import formulas
 
 VOCABULARY, WIDTH, HEAD_SIZE, BATCH, SEQ = 37, 32, 8, 4, 6
 

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from support.checks import floating
-from support.op_table import OP
 from torch.distributed.tensor import Partial, Shard
 
-from distributed.sharded_checks import assert_close, compare, distribute, mesh_of, sample
+from tests.distributed.sharded_checks import assert_close, compare, distribute, mesh_of, sample
+from tests.support.checks import floating
+from tests.support.op_table import OP
 from torch_library_defs.losses.linear_cross_entropy import loss_lse_and_predictions
 
 HEAD = OP["fused_linear_cross_entropy"]

@@ -1,6 +1,6 @@
 """DTensor's rules cost nothing until they are needed, and then say how to get them."""
 
-from support.fresh_process import python
+from tests.support.fresh_process import python
 
 WITHOUT_THE_IMPORT = """
 import sys, torch, torch.distributed as dist, liger_ops

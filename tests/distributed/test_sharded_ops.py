@@ -7,14 +7,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from functorch.compile import make_boxed_func
-from support.checks import floating, run, tensors
-from support.op_table import OP, each_op
-from support.ranks import Ranks
 from torch._dynamo.backends.common import aot_autograd
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import liger_ops
-from distributed.sharded_checks import (
+from tests.distributed.sharded_checks import (
     as_dtensor,
     assert_close,
     compare,
@@ -22,6 +19,9 @@ from distributed.sharded_checks import (
     mesh_of,
     sample,
 )
+from tests.support.checks import floating, run, tensors
+from tests.support.op_table import OP, each_op
+from tests.support.ranks import Ranks
 
 HEAD = OP["fused_linear_cross_entropy"]
 REPLICATED = {}

@@ -7,12 +7,6 @@ from collections import Counter
 import pytest
 import torch
 import torch.distributed as dist
-from support.checks import Recorder
-from support.doc_samples import documented
-from support.fresh_process import output_of
-from support.inputs import Maker
-from support.op_table import OP
-from support.ranks import Ranks
 from torch import nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard
@@ -25,8 +19,8 @@ from torch.distributed.tensor.parallel import (
 from torch.nn.parallel import DistributedDataParallel
 
 import liger_ops
-from distributed.sharded_checks import Traffic, as_dtensor, compare, device_type, mesh_of
-from distributed.sharded_decoder import (
+from tests.distributed.sharded_checks import Traffic, as_dtensor, compare, device_type, mesh_of
+from tests.distributed.sharded_decoder import (
     BATCH,
     SEQ,
     VOCABULARY,
@@ -36,6 +30,12 @@ from distributed.sharded_decoder import (
     decoder_and_twin,
     tensor_parallel,
 )
+from tests.support.checks import Recorder
+from tests.support.doc_samples import documented
+from tests.support.fresh_process import output_of
+from tests.support.inputs import Maker
+from tests.support.op_table import OP
+from tests.support.ranks import Ranks
 
 
 def compiled(model, backend, **options):

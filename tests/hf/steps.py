@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import pytest
 import torch
 import torch.nn.functional as F
-from support.checks import Recorder
 from torch.overrides import TorchFunctionMode
 from transformers import GradientCheckpointingLayer
 
 import liger_ops
+from tests.support.checks import Recorder
 
 FUSED_LOSS, ATTENTION = "fused_linear_cross_entropy", "varlen_attention"
 # The two losses and attention are composites, which reach the dispatcher as these.

@@ -1,6 +1,6 @@
 """The checks of each family, and the table in docs/models.md that records them.
 
-To run the checks and rewrite the table: `PYTHONPATH=tests python -m hf.table`
+To run the checks and rewrite the table: `python -m tests.hf.table`
 """
 
 import re

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from support.doc_samples import documented
 
 import liger_ops
+from tests.support.doc_samples import documented
 
 from . import table
 from .families import FAMILIES, FAMILY, batch, build, ops_on_uneven_batches, pair
@@ -29,7 +29,7 @@ def test_compiled_step_is_as_documented(name, device):
 
 @cpu_only
 def test_the_documented_command_writes_the_table(monkeypatch, tmp_path):
-    assert documented("python -m hf.table")[2] == table.__name__
+    assert documented("python -m tests.hf.table")[2] == table.__name__
     llama, page = table.documented()["llama"], tmp_path / "models.md"
     page.write_text("Before\n\n| Family | stale |\n\nAfter\n")
     monkeypatch.setattr(table, "PAGE", page)

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.fresh_process import python
 
 import liger_ops
+from tests.support.fresh_process import python
 
 from .families import FAMILY, batch, build, fewest_layers, pair
 from .steps import FUSED_LOSS, compare, cpu_only, kinds

@@ -10,20 +10,19 @@ import json
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # the checkout
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # the tests
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # The checkout.
 
 import torch
 import triton
-from support.checks import run
-from support.inputs import Maker
-from support.op_table import OPS
-from support.profiles import PROFILES
 from triton.backends.compiler import GPUTarget
 
 import liger_ops
-from kernels import live_bytes
 from liger_ops.kernels.runtime import launch
+from tests.kernels import live_bytes
+from tests.support.checks import run
+from tests.support.inputs import Maker
+from tests.support.op_table import OPS
+from tests.support.profiles import PROFILES
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),

@@ -10,15 +10,14 @@ TRITON_INTERPRET=1.
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # the checkout
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # the tests
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))  # The checkout.
 
 import torch
-from support.checks import run, runnable
-from support.inputs import Maker
-from support.op_table import OPS
 
 import liger_ops
+from tests.support.checks import run, runnable
+from tests.support.inputs import Maker
+from tests.support.op_table import OPS
 
 CASES = [(op, shape) for op in OPS for shape in op.odd_shapes]
 

@@ -5,8 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from support.fresh_process import output_of
-from support.profiles import KB
+
+from tests.support.fresh_process import output_of
+from tests.support.profiles import KB
 
 pytest.importorskip("triton")
 

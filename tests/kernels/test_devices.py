@@ -5,11 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.fresh_process import python
-from support.profiles import KB, PROFILES
 
 import liger_ops
 from liger_ops import DeviceProfile, devices
+from tests.support.fresh_process import python
+from tests.support.profiles import KB, PROFILES
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kernels.odd_shapes import CASES, main
+from tests.kernels.odd_shapes import CASES, main
 
 IDS = [f"{op.name}-{shape.options['width']}-{shape.layout}" for op, shape in CASES]
 

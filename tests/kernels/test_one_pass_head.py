@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from support.checks import check
-from support.inputs import Maker
-from support.op_table import OP
+
+from tests.support.checks import check
+from tests.support.inputs import Maker
+from tests.support.op_table import OP
 
 HEAD = OP["fused_linear_cross_entropy"]
 WANTED = ["x", "weight"]

@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.profiles import KB, PROFILES
+
+from tests.support.profiles import KB, PROFILES
 
 pytest.importorskip("triton")
 

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from support.checks import check
-from support.fresh_process import python
-from support.inputs import Maker
-from support.op_table import OPS, each_op
 
+from tests.support.checks import check
+from tests.support.fresh_process import python
+from tests.support.inputs import Maker
+from tests.support.op_table import OPS, each_op
 from torch_library_defs.core import torch_internals
 
 CHECK_EVERY_OP = """
@@ -26,11 +26,10 @@ for owner, name, value in kept:
     if value is not None:
         setattr(owner, name, value)
 
-sys.path.append("tests")
 import liger_ops
-from support.checks import check
-from support.inputs import Maker
-from support.op_table import OPS
+from tests.support.checks import check
+from tests.support.inputs import Maker
+from tests.support.op_table import OPS
 
 device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 for op in OPS:
@@ -80,11 +79,10 @@ triton.runtime.driver.set_active(
         ),
     )
 )
-sys.path.append("tests")
-from support.checks import run
-from support.inputs import Maker
-from support.op_table import OP
-from support.profiles import PROFILES
+from tests.support.checks import run
+from tests.support.inputs import Maker
+from tests.support.op_table import OP
+from tests.support.profiles import PROFILES
 import liger_ops
 from liger_ops.kernels.runtime import launch
 

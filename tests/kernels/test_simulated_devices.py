@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.checks import check
-from support.inputs import Maker
-from support.op_table import OP, OPS, each_op
 
 import liger_ops
 from liger_ops import DeviceProfile
+from tests.support.checks import check
+from tests.support.inputs import Maker
+from tests.support.op_table import OP, OPS, each_op
 
 # Three cores and five programs, so that small inputs outnumber them.
 PROFILES = {

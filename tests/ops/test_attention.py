@@ -4,13 +4,13 @@ import itertools
 
 import pytest
 import torch
-from support.checks import assert_identical, capture, check, run
-from support.fresh_process import python
-from support.inputs import Maker
-from support.op_table import OP
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import liger_ops
+from tests.support.checks import assert_identical, capture, check, run
+from tests.support.fresh_process import python
+from tests.support.inputs import Maker
+from tests.support.op_table import OP
 from torch_library_defs import blockwise_attention
 
 ATTENTION = OP["varlen_attention"]

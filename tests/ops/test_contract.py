@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support.checks import (
+
+from tests.support.checks import (
     as_tuple,
     assert_identical,
     check,
@@ -13,8 +14,8 @@ from support.checks import (
     tensors,
     with_grad,
 )
-from support.inputs import Maker
-from support.op_table import each_op
+from tests.support.inputs import Maker
+from tests.support.op_table import each_op
 
 
 @each_op()

@@ -2,14 +2,15 @@
 
 import pytest
 import torch
-from support.checks import (
+from torch.autograd import forward_ad
+
+from tests.support.checks import (
     as_tuple,
     floating,
     with_grad,
 )
-from support.inputs import Maker
-from support.op_table import each_op
-from torch.autograd import forward_ad
+from tests.support.inputs import Maker
+from tests.support.op_table import each_op
 
 
 def tiny_sample(op, device, variant=0):

@@ -2,8 +2,9 @@
 
 import pytest
 from expecttest import assert_expected_inline
-from support.inputs import Maker
-from support.op_table import OP
+
+from tests.support.inputs import Maker
+from tests.support.op_table import OP
 
 
 def messages(*names):

@@ -4,13 +4,13 @@ import itertools
 
 import pytest
 import torch
-from support.checks import tensors
-from support.doc_samples import ROOT
-from support.fresh_process import run_python
-from support.inputs import Maker
-from support.op_table import OP, OPS, each_op
 
 import liger_ops
+from tests.support.checks import tensors
+from tests.support.doc_samples import ROOT
+from tests.support.fresh_process import run_python
+from tests.support.inputs import Maker
+from tests.support.op_table import OP, OPS, each_op
 
 BAD_CALLS = [
     pytest.param(op, bad, id=f"{op.name}-{i}-{bad.argument}")
@@ -100,7 +100,7 @@ def test_index_out_of_range_raises_on_cpu(op, index, backend):
 
 CALL_OUT_OF_RANGE = """
 import sys, torch
-from ops.test_errors import OP, out_of_range
+from tests.ops.test_errors import OP, out_of_range
 name, index = sys.argv[1:]
 arguments = out_of_range(name, "cuda", index)
 torch.cuda.synchronize()

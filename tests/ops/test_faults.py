@@ -6,11 +6,19 @@ offsets past 2³¹), test_errors.py (indices out of range) and test_cuda.py (gra
 
 import pytest
 import torch
-from support.checks import as_tuple, assert_identical, check, floating, run, runnable, with_grad
-from support.inputs import Maker
-from support.op_table import OP, each_op, formulas
 
 import liger_ops
+from tests.support.checks import (
+    as_tuple,
+    assert_identical,
+    check,
+    floating,
+    run,
+    runnable,
+    with_grad,
+)
+from tests.support.inputs import Maker
+from tests.support.op_table import OP, each_op, formulas
 
 each_loss = each_op(where=lambda op: op.labels)
 

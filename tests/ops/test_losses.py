@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.checks import (
+
+import liger_ops
+from tests.support.checks import (
     assert_identical,
     assert_within_bound,
     check,
@@ -13,10 +15,8 @@ from support.checks import (
     runnable,
     with_grad,
 )
-from support.inputs import Maker
-from support.op_table import OP, each_op, formulas
-
-import liger_ops
+from tests.support.inputs import Maker
+from tests.support.op_table import OP, each_op, formulas
 
 PLAIN, FUSED = OP["cross_entropy"], OP["fused_linear_cross_entropy"]
 each_cross_entropy = each_op(PLAIN.name, FUSED.name)

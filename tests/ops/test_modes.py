@@ -4,11 +4,11 @@ from functools import partial
 
 import pytest
 import torch
-from support.checks import as_tuple, assert_identical, check, floating, record, run, with_grad
-from support.inputs import Maker
-from support.op_table import each_op
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from tests.support.checks import as_tuple, assert_identical, check, floating, record, run, with_grad
+from tests.support.inputs import Maker
+from tests.support.op_table import each_op
 from torch_library_defs.core.op import OPS as DEFINITIONS
 
 

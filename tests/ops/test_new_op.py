@@ -1,6 +1,6 @@
 """A definition alone gives an op its gradient and its rules. It is made in a process of its own."""
 
-from support.fresh_process import python
+from tests.support.fresh_process import python
 
 DEFINE_AND_USE = """
 import torch, torch.distributed as dist

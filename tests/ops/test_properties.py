@@ -3,9 +3,10 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.checks import check, runnable
-from support.inputs import BF16, F16, F32, F64, LAYOUTS, Maker
-from support.op_table import each_op
+
+from tests.support.checks import check, runnable
+from tests.support.inputs import BF16, F16, F32, F64, LAYOUTS, Maker
+from tests.support.op_table import each_op
 
 # Activations and parameters. The unequal pairs are those that autocast makes.
 DTYPES = [(F32, F32), (BF16, BF16), (F16, F16), (BF16, F32), (F64, F64), (F16, F32), (F32, BF16)]

@@ -1,11 +1,11 @@
 """Every public op has a record, and no record leaves a generic test with nothing to check."""
 
 import torch
-from support.checks import floating, tensors
-from support.inputs import Maker
-from support.op_table import OPS, each_op
 
 import liger_ops
+from tests.support.checks import floating, tensors
+from tests.support.inputs import Maker
+from tests.support.op_table import OPS, each_op
 
 
 def test_every_public_op_has_a_record():

@@ -2,7 +2,10 @@
 
 import pytest
 import torch
-from support.checks import (
+from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_map_only
+
+from tests.support.checks import (
     as_tuple,
     assert_identical,
     record,
@@ -10,10 +13,8 @@ from support.checks import (
     runnable,
     tensors,
 )
-from support.inputs import LAYOUTS, Maker
-from support.op_table import each_op
-from torch._subclasses import FakeTensorMode
-from torch.utils._pytree import tree_map_only
+from tests.support.inputs import LAYOUTS, Maker
+from tests.support.op_table import each_op
 
 
 @each_op()

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.op_table import OPS
+
+from tests.support.op_table import OPS
 
 # Each public op's record pins its schemas. These two serve `patch`, and belong to no public op.
 WITHOUT_A_RECORD = [

@@ -2,17 +2,17 @@
 
 import pytest
 import torch
-from support.checks import (
+
+from liger_ops.devices import profile_of
+from tests.support.checks import (
     assert_identical,
     check,
     run,
     runnable,
     tensors,
 )
-from support.inputs import Maker
-from support.op_table import GROUPS, each_op
-
-from liger_ops.devices import profile_of
+from tests.support.inputs import Maker
+from tests.support.op_table import GROUPS, each_op
 
 
 @each_op()

@@ -4,11 +4,11 @@ import pickle
 
 import pytest
 import torch
-from support.checks import capture, check, run
-from support.inputs import Maker
-from support.op_table import OP
 
 import liger_ops
+from tests.support.checks import capture, check, run
+from tests.support.inputs import Maker
+from tests.support.op_table import OP
 
 HEAD = OP["fused_linear_cross_entropy"]
 

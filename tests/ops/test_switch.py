@@ -1,12 +1,12 @@
 """Which implementation runs, and the switch between them."""
 
 import pytest
-from support.checks import run
-from support.fresh_process import python
-from support.inputs import Maker
-from support.op_table import each_op
 
 import liger_ops
+from tests.support.checks import run
+from tests.support.fresh_process import python
+from tests.support.inputs import Maker
+from tests.support.op_table import each_op
 
 
 def test_implementation_names_what_runs(kernels, device):

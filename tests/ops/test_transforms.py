@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from support.checks import Recorder, as_tuple, floating, tensors
-from support.inputs import Maker
-from support.op_table import each_op
 from torch.testing import assert_close
+
+from tests.support.checks import Recorder, as_tuple, floating, tensors
+from tests.support.inputs import Maker
+from tests.support.op_table import each_op
 
 MAPPED = 3  # the size of the dimension that vmap maps over
 

@@ -4,7 +4,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import liger_ops
-from support.inputs import Maker
+from tests.support.inputs import Maker
 
 # The units in the last place that the error bound allows. A 16-bit result is rounded from fp32,
 # so it needs few. In float64 the formula is also the true value, so these cover both errors.

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 
-from support.doc_samples import ROOT
+from tests.support.doc_samples import ROOT
 
 
 def _stop_with_its_children(process):

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from support import records
-from support.records.record import OpRecord
+from tests.support import records
+from tests.support.records.record import OpRecord
 
 
 def _find_records():

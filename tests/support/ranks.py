@@ -13,7 +13,7 @@ from multiprocessing.connection import wait
 import pytest
 from packaging.version import Version
 
-from support import interpreter
+from tests.support import interpreter
 
 TIMEOUT_SECONDS = 300
 

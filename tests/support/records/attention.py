@@ -4,8 +4,8 @@ import itertools
 
 import torch
 
-from support.inputs import BF16, F16, F32
-from support.records.record import (
+from tests.support.inputs import BF16, F16, F32
+from tests.support.records.record import (
     Bad,
     OddShape,
     OpRecord,

@@ -3,8 +3,16 @@
 import torch
 import torch.nn.functional as F
 
-from support.inputs import BF16, F32
-from support.records.record import WIDTHS, Bad, OddShape, OpRecord, as_floats, by_token, upcast
+from tests.support.inputs import BF16, F32
+from tests.support.records.record import (
+    WIDTHS,
+    Bad,
+    OddShape,
+    OpRecord,
+    as_floats,
+    by_token,
+    upcast,
+)
 
 
 def embedding(weight, indices, padding_idx=None):

@@ -2,8 +2,15 @@
 
 import torch.nn.functional as F
 
-from support.inputs import BF16, F16, F32
-from support.records.record import WIDTHS, Bad, OddShape, OpRecord, as_integers, by_token_or_column
+from tests.support.inputs import BF16, F16, F32
+from tests.support.records.record import (
+    WIDTHS,
+    Bad,
+    OddShape,
+    OpRecord,
+    as_integers,
+    by_token_or_column,
+)
 
 BAD = (Bad("gate", as_integers, TypeError), Bad("up", lambda up: up[:1]))
 

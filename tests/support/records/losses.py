@@ -3,8 +3,8 @@
 import torch
 import torch.nn.functional as F
 
-from support.inputs import BF16, F16, F32
-from support.records.record import (
+from tests.support.inputs import BF16, F16, F32
+from tests.support.records.record import (
     Bad,
     OddShape,
     OpRecord,

@@ -2,8 +2,8 @@
 
 import torch
 
-from support.inputs import BF16, F16, F32, F64
-from support.records.record import (
+from tests.support.inputs import BF16, F16, F32, F64
+from tests.support.records.record import (
     WIDTHS,
     Bad,
     OddShape,

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 import liger_ops
-from support.inputs import BF16, F32, Maker
+from tests.support.inputs import BF16, F32, Maker
 
 WIDTHS = (64, 7, 160, 1153)
 

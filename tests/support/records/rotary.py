@@ -4,9 +4,9 @@ from functools import partial
 
 import torch
 
-from support.inputs import BF16, F16, F32
-from support.records.norms import RMS_OPTIONS, norm_weight, rms_norm
-from support.records.record import (
+from tests.support.inputs import BF16, F16, F32
+from tests.support.records.norms import RMS_OPTIONS, norm_weight, rms_norm
+from tests.support.records.record import (
     Bad,
     OddShape,
     OpRecord,

@@ -1,0 +1,1 @@
+"""A package, so that its folders cannot hide the libraries named `kernels` and `distributed`."""
