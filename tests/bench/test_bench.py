@@ -98,8 +98,9 @@ def test_default_run_and_its_reports(bench, tiny_suites, tmp_path):
 
 def work_under_test_settings(vec_isa_ok, *args):
     """A worker with the test process's Inductor settings, which are part of the cache key."""
-    import conftest  # noqa: F401
     from torch._inductor import config
+
+    from tests import conftest  # noqa: F401
 
     config.cpp.vec_isa_ok = vec_isa_ok
     warm._work(*args)
