@@ -267,12 +267,22 @@ def test_a_forward_without_source_is_left_and_reported():
 
 
 class GainNorm(nn.Module):
-    def __init__(self):
+    def __init__(self, width=8, gain=1.0):
         super().__init__()
-        self.weight, self.eps, self.gain = nn.Parameter(torch.ones(8)), 1e-6, 1.0
+        self.weight, self.eps, self.gain = nn.Parameter(torch.ones(width)), 1e-6, gain
 
     def forward(self, x):
-        return self.gain * F.rms_norm(x, (8,), self.weight, self.eps)
+        return self.gain * F.rms_norm(x, self.weight.shape, self.weight, self.eps)
+
+
+def test_norms_whose_tensors_only_print_alike_are_probed_apart():
+    ones = torch.ones(2048, dtype=torch.bfloat16)
+    gaps = ones.index_fill(0, torch.arange(100, 200), 0)
+    assert repr(ones) == repr(gaps)
+    model, x = nn.Sequential(GainNorm(2048, ones), GainNorm(2048, gaps)), torch.randn(2, 2048)
+    expected = model(x)
+    assert [entry.path for entry in liger_ops.patch(model).replaced] == ["0"]
+    torch.testing.assert_close(model(x), expected)
 
 
 def test_a_setting_of_a_norm_changed_after_the_patch():

@@ -119,6 +119,13 @@ def _probe(module: nn.Module, parameters: dict[str, Tensor]) -> NormForm | None:
     return None
 
 
+def _repr_is_exact(value: Any) -> bool:
+    """False for a tensor, for example, whose repr is rounded and leaves elements out."""
+    if isinstance(value, (tuple, list)):
+        return all(map(_repr_is_exact, value))
+    return value is None or isinstance(value, (str, int, float, torch.dtype))
+
+
 def _recognise(module: Any) -> NormForm | None:
     if not isinstance(module, nn.Module) or own_modules(module) or own_buffers(module):
         return None
@@ -134,7 +141,7 @@ def _recognise(module: Any) -> NormForm | None:
     }
     stock = stock_class(module)
     key = (stock, stock.forward, *parameters, *shapes, repr(attributes))
-    if key not in _forms:
+    if key not in _forms or not all(map(_repr_is_exact, attributes.values())):
         with probe.probing():
             _forms[key] = _probe(module, parameters)
     return _forms[key]
