@@ -52,6 +52,16 @@ def test_row_factors_are_applied_to_both_gradients(device):
     assert torch.equal(grads.weight, grad_logits.t() @ x)
 
 
+def test_a_result_that_cannot_be_row_factors_is_refused(device):
+    inputs = layer(torch.float32, device)
+    sweep, grads = Sweep(*inputs, 2**12, temporaries=0), [*map(torch.empty_like, inputs)]
+    with pytest.raises(AssertionError, match="row factors"):
+        sweep.backpropagate(LinearGrads(*grads[:2]), lambda block: block.logits.mul_(2))
+    # The bias's gradient would miss the factors.
+    with pytest.raises(AssertionError, match="row factors"):
+        sweep.backpropagate(LinearGrads(*grads), lambda block: block.logits.sum(1))
+
+
 def test_skipped_tokens_get_zeros_and_the_others_their_places(device):
     target = torch.tensor([[3, -100], [-100, 0]], device=device)
     x = torch.randn(2, 2, HIDDEN, device=device)

@@ -173,6 +173,9 @@ class Sweep:
         bias_sum = None if grads.bias is None else torch.zeros_like(grads.bias, dtype=self.wide)
         for block in self._blocks(classes, budget):
             row_scales, grad_logits = to_gradient(block), block.logits
+            assert row_scales is None or (row_scales.dim() == 1 and self.can_scale_rows(grads)), (
+                "to_gradient may return only row factors, and only where can_scale_rows allows it"
+            )
             x, grad_x = self.x[block.tokens], None if grads.x is None else grads.x[block.tokens]
             if weight_sum is not None:
                 if row_scales is not None:
