@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from tests.support.checks import Recorder, as_tuple, floating, tensors
 from tests.support.inputs import Maker
 from tests.support.op_table import each_op
+from tests.support.records.rotary import LLAMA4_ROPE, QK_NORM_ROPE, QWEN2VL_MROPE, ROPE
 
 MAPPED = 3  # the size of the dimension that vmap maps over
 
@@ -60,6 +61,18 @@ def test_vmap_over_rows_is_one_call_of_the_op(op, reference, device):
     with Recorder() as recorder:
         actual = torch.vmap(over(op.function, arguments, names), dims)(*values)
     assert len(recorder.calls) == (MAPPED if op.vmap_loops else 1)
+    assert_close(actual, looped(over(op.formula, arguments, names), values, dims))
+
+
+@pytest.mark.parametrize(
+    "op", [ROPE, LLAMA4_ROPE, QWEN2VL_MROPE, QK_NORM_ROPE], ids=lambda op: op.name
+)
+def test_vmap_over_tables_with_a_row_for_each_sample_is_one_call(op, reference, device):
+    names = [name for name in tensors(op.sample(Maker("cpu"))) if "weight" not in name]
+    arguments, values, dims = stacked_samples(op, device, names, table="per_sample")
+    with Recorder() as recorder:
+        actual = torch.vmap(over(op.function, arguments, names), dims)(*values)
+    assert len(recorder.calls) == 1
     assert_close(actual, looped(over(op.formula, arguments, names), values, dims))
 
 
