@@ -18,10 +18,10 @@ from .rules import on_local_shards
 from .split import Split
 
 
-def _lm_head(over_slabs: Callable[..., Any], op: Op, split: Split) -> Any:
-    if CLASSES not in split.chosen:
+def _lm_head(over_shards: Callable[..., Any], op: Op, split: Split) -> Any:
+    if CLASSES not in split.mesh_axes:
         return on_local_shards(op, split)
-    return split.results(over_slabs(split, split.locals()), merged=CLASSES)
+    return split.results(over_shards(split, split.locals()), merged=CLASSES)
 
 
 def _rescale(op: Op, split: Split) -> Any:

@@ -30,7 +30,7 @@ def _llama4_rope(op: Op, split: Split) -> Any:
     """It reads a table that is longer than the sequence from row 0, which must be this shard's."""
     local, seq = split.locals(), split.arguments["q"].shape[1]
     table = local["freqs_cis"]
-    is_long = rotary.SEQUENCE in split.chosen and table.dim() == 2 and table.shape[0] > seq
+    is_long = rotary.SEQUENCE in split.mesh_axes and table.dim() == 2 and table.shape[0] > seq
     start = split.start(rotary.SEQUENCE, seq) if is_long else 0
     if start:
         local["freqs_cis"] = table[start:]
@@ -44,7 +44,7 @@ def _llama4_rope(op: Op, split: Split) -> Any:
 def _attention(op: Op, split: Split) -> Any:
     """A rank's query heads must be whole groups: those of its own key heads."""
     query_heads, key_heads = (split.arguments[key].shape[1] for key in ("q", "k"))
-    shards = math.prod(split.mesh.size(dim) for dim, axis in enumerate(split.chosen) if axis)
+    shards = math.prod(split.mesh.size(dim) for dim, axis in enumerate(split.mesh_axes) if axis)
     if query_heads != key_heads and key_heads % shards:
         split.gather_all()
     return on_local_shards(op, split)

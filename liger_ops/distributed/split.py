@@ -59,7 +59,8 @@ class Split:
         if coordinate is None:
             raise ValueError(f"{self.name}: this rank is not in the tensors' mesh, {self.mesh}")
         self.coordinate = coordinate
-        self.chosen: list[str | None] = [
+        # For each dimension of the mesh, the axis that it splits.
+        self.mesh_axes: list[str | None] = [
             self._choose(mesh_dim) for mesh_dim in range(self.mesh.ndim)
         ]
 
@@ -84,11 +85,11 @@ class Split:
                 return Shard(axes.index(axis))
             return Partial() if summed else Replicate()
 
-        return [along(axis) for axis in self.chosen]
+        return [along(axis) for axis in self.mesh_axes]
 
     def gather_all(self) -> None:
         """Splits no axis after all: every rank gets whole tensors and does all of the work."""
-        self.chosen = [None] * self.mesh.ndim
+        self.mesh_axes = [None] * self.mesh.ndim
 
     def local(self, key: str) -> Any:
         """This rank's part of an argument, resharded if need be."""
@@ -111,8 +112,8 @@ class Split:
     def start(self, axis: str, size: Any) -> int:
         """Where this rank's part of an axis begins. Shards are cut as by `torch.chunk`."""
         start = 0
-        for mesh_dim, chosen in enumerate(self.chosen):
-            if chosen == axis:
+        for mesh_dim, split_axis in enumerate(self.mesh_axes):
+            if split_axis == axis:
                 step = (size + self.mesh.size(mesh_dim) - 1) // self.mesh.size(mesh_dim)
                 skipped = torch.sym_min(step * self.coordinate[mesh_dim], size)
                 start, size = start + skipped, torch.sym_min(step, size - skipped)
@@ -120,8 +121,8 @@ class Split:
 
     def all_reduce(self, tensor: Tensor, reduction: str, axis: str) -> Tensor:
         """Reduces over the ranks that split an axis."""
-        for mesh_dim, chosen in enumerate(self.chosen):
-            if chosen == axis:
+        for mesh_dim, split_axis in enumerate(self.mesh_axes):
+            if split_axis == axis:
                 tensor = torch_internals.all_reduce(tensor, reduction, self.mesh, mesh_dim)
         return tensor
 

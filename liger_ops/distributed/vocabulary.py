@@ -1,4 +1,4 @@
-"""The fused cross entropy's inner ops, when each rank holds a slab of the classes.
+"""The fused cross entropy's inner ops, when each rank holds a shard of the classes.
 
 They take and return local tensors. Ranks exchange four numbers for each token, and neither logits
 nor weights.
@@ -17,7 +17,7 @@ from torch_library_defs.losses.cross_entropy_math import RowStats, TotalScales
 from torch_library_defs.losses.labels import kept_rows
 from torch_library_defs.losses.linear_cross_entropy import CLASSES
 from torch_library_defs.losses.vocabulary_shard import (
-    SlabStats,
+    ShardStats,
     linear_cross_entropy_slab,
     linear_cross_entropy_slab_backward,
 )
@@ -25,57 +25,59 @@ from torch_library_defs.losses.vocabulary_shard import (
 from .split import Split
 
 
-def _on_own_slab(op: Op, split: Split, local: Arguments) -> Any:
+def _on_own_shard(op: Op, split: Split, local: Arguments) -> Any:
     classes = split.arguments["weight"].shape[0]
     named = {**local, "first_class": split.start(CLASSES, classes), "classes": classes}
     return op.overload(*op.in_order(named))
 
 
-def _slab_statistics(split: Split, local: Arguments) -> SlabStats:
+def _shard_statistics(split: Split, local: Arguments) -> ShardStats:
     if local["weight"].shape[0] > 0:
-        return SlabStats(*_on_own_slab(linear_cross_entropy_slab, split, local))
+        return ShardStats(*_on_own_shard(linear_cross_entropy_slab, split, local))
     # A rank with no class must change neither the sums nor the predictions.
     target = local["target"]
     zeros = torch.zeros_like(target, dtype=compute_dtype(local["x"]))
     worst = zeros - torch.inf if local["logit_scale"] >= 0 else zeros + torch.inf
     no_class = torch.full_like(target, split.arguments["weight"].shape[0], dtype=torch.int64)
-    return SlabStats(zeros, zeros - torch.inf, zeros, zeros, worst, no_class)
+    return ShardStats(zeros, zeros - torch.inf, zeros, zeros, worst, no_class)
 
 
-def _predictions(split: Split, local: Arguments, slab: SlabStats) -> Tensor:
-    assert slab.best is not None and slab.predicted is not None
-    best = split.all_reduce(slab.best, "max" if local["logit_scale"] >= 0 else "min", CLASSES)
+def _predictions(split: Split, local: Arguments, shard: ShardStats) -> Tensor:
+    assert shard.best is not None and shard.predicted is not None
+    best = split.all_reduce(shard.best, "max" if local["logit_scale"] >= 0 else "min", CLASSES)
     # As in argmax, the first of equals wins.
-    candidates = torch.where(slab.best == best, slab.predicted, split.arguments["weight"].shape[0])
+    candidates = torch.where(
+        shard.best == best, shard.predicted, split.arguments["weight"].shape[0]
+    )
     return split.all_reduce(candidates, "min", CLASSES)
 
 
 def rows(split: Split, local: Arguments) -> tuple[Any, ...]:
-    """Merges the slabs' statistics into those of the whole vocabulary."""
-    slab = _slab_statistics(split, local)
-    top = split.all_reduce(slab.lse, "max", CLASSES)
-    # Distances from the greatest lse keep their digits. A slab may be empty, or masked with -inf.
-    gap = torch.where(slab.lse == -torch.inf, torch.inf, top - slab.lse - slab.lse_low)
-    losses = slab.losses + torch.where(slab.mass == 0, 0, slab.mass * gap)
-    terms = torch.stack(((-gap).exp(), losses, slab.mass))
+    """Merges the shards' statistics into those of the whole vocabulary."""
+    shard = _shard_statistics(split, local)
+    top = split.all_reduce(shard.lse, "max", CLASSES)
+    # Distances from the greatest lse keep their digits. A shard may be empty, or masked with -inf.
+    gap = torch.where(shard.lse == -torch.inf, torch.inf, top - shard.lse - shard.lse_low)
+    losses = shard.losses + torch.where(shard.mass == 0, 0, shard.mass * gap)
+    terms = torch.stack(((-gap).exp(), losses, shard.mass))
     exponentials, losses, mass = split.all_reduce(terms, "sum", CLASSES).unbind()
     log_sum = exponentials.log()
     lse, kept = top + log_sum, kept_rows(local["target"], local["ignore_index"])
     stats = (losses + mass * log_sum, lse, top - lse + log_sum)
-    predicted = _predictions(split, local, slab) if local["predict"] else None
+    predicted = _predictions(split, local, shard) if local["predict"] else None
     return *(torch.where(kept, part, 0).contiguous() for part in stats), predicted
 
 
 def gradients(split: Split, local: Arguments) -> Gradients:
     if local["weight"].shape[0] > 0:
-        return _on_own_slab(linear_cross_entropy_slab_backward, split, local)
+        return _on_own_shard(linear_cross_entropy_slab_backward, split, local)
     inputs = (local[key] for key in ("x", "weight", "bias", "ce_weight"))
     grads = allocate_needed(local["needs"], *inputs)
     return tuple(None if grad is None else grad.zero_() for grad in grads)
 
 
 def total(split: Split, local: Arguments) -> tuple[Any, ...]:
-    """The gradient needs every slab's statistics, so the logits are built twice."""
+    """The gradient needs every shard's statistics, so the logits are built twice."""
     *parts, predicted = rows(split, local)
     stats, scales = RowStats(*parts), TotalScales(*(local[key] for key in TotalScales._fields))
     grad_x, grad_weight, grad_bias, _ = gradients(split, local | scales.row_grads(stats)._asdict())

@@ -65,8 +65,8 @@ def every_plan(profile, width, itemsize, pairs):
         (elementwise.plan_blocks(profile, width, itemsize, vectors=4), elementwise.LIVE_VALUES),
         (embedding.plan_row_sums(profile, width, itemsize), embedding.LIVE_VALUES),
         (partial_sums.plan(profile, width), partial_sums.LIVE_VALUES),
-        (losses.softmax(profile, width, itemsize, False), losses.LIVE_VALUES),
-        (losses.softmax(profile, width, itemsize, True), losses.LIVE_VALUES),
+        (losses.logit_rows(profile, width, itemsize, False), losses.LIVE_VALUES),
+        (losses.logit_rows(profile, width, itemsize, True), losses.LIVE_VALUES),
     ]:
         yield T, T.piece, values
 

@@ -29,7 +29,7 @@ def parse_schema(schema: str) -> Any:
 
 def hidden_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Hides a kernel from Dynamo, which would otherwise compile it if a skipped frame calls it."""
-    # The wrapper is kept on the function, and a bound method takes no attributes.
+    # torch caches its wrapper in an attribute of the function, which a bound method cannot take.
     return _disable_dynamo((lambda *args: kernel(*args)) if hasattr(kernel, "__self__") else kernel)
 
 

@@ -146,10 +146,10 @@ cross_entropy_rows_backward = Op(
 register_row_formula(cross_entropy_rows, cross_entropy_rows_backward, _WRT)
 
 
-def _loss_and_lse(call: LogitsCall, how: Reduction) -> tuple[Tensor, Tensor]:
+def _loss_and_lse(call: LogitsCall, reduce_args: Reduction) -> tuple[Tensor, Tensor]:
     call = call._replace(weight=widened_class_weight(call.weight, call.logits))
     losses, lse, _ = cross_entropy_rows(*call)
-    return reduce_rows(losses, lse, call.target, call.weight, call.ignore_index, *how), lse
+    return reduce_rows(losses, lse, call.target, call.weight, call.ignore_index, *reduce_args), lse
 
 
 cross_entropy = Composite(
@@ -157,8 +157,8 @@ cross_entropy = Composite(
     'str reduction="mean", float label_smoothing=0.0, float? softcap=None, '
     "float lse_square_scale=0.0) -> Tensor",
     bind=(LogitsCall, Reduction),
-    check=lambda call, how: check_reduction(how),
-    body=lambda call, how: _loss_and_lse(call, how)[0],
+    check=lambda call, reduce_args: check_reduction(reduce_args),
+    body=lambda call, reduce_args: _loss_and_lse(call, reduce_args)[0],
 )
 
 

@@ -151,8 +151,9 @@ linear_cross_entropy_total = Op(
     axes=_AXES._replace(results=((), "target", "target"), gradients=_LINEAR),
     public_name=NAME,
 )
-_FOUND_EARLY = linear_cross_entropy_total.positions(_LINEAR)
-_NEVER_EARLY = linear_cross_entropy_total.positions(("ce_weight", "loss_scale", "z_scale"))
+# The arguments whose gradients the forward can find, and those whose gradients it cannot.
+_FOUND_IN_FORWARD = linear_cross_entropy_total.positions(_LINEAR)
+_FOUND_IN_BACKWARD = linear_cross_entropy_total.positions(("ce_weight", "loss_scale", "z_scale"))
 
 
 def _setup_total(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
@@ -166,18 +167,19 @@ def _formula_total(ctx: Any, grad: Tensor | None, *_: Any) -> gradients.Gradient
     if grad is None:
         return gradients.in_positions(ctx, (), ())
     grad_x, grad_weight, grad_bias, *args = gradients.saved_arguments(ctx)
-    asked = gradients.as_flags(gradients.needs_of(ctx, _FOUND_EARLY), len(_LINEAR))
+    asked = gradients.as_flags(gradients.needs_of(ctx, _FOUND_IN_FORWARD), len(_LINEAR))
     early = list(zip(asked, (grad_x, grad_weight, grad_bias), strict=True))
     all_found = all(found is not None for wanted, found in early if wanted)
-    if torch.is_grad_enabled() or not all_found or gradients.needs_of(ctx, _NEVER_EARLY):
-        positions, reference = _FOUND_EARLY + _NEVER_EARLY, linear_cross_entropy_total.decomposed
+    if torch.is_grad_enabled() or not all_found or gradients.needs_of(ctx, _FOUND_IN_BACKWARD):
+        positions = _FOUND_IN_FORWARD + _FOUND_IN_BACKWARD
+        reference = linear_cross_entropy_total.decomposed
         needs = gradients.needs_of(ctx, positions)
         grads = gradients.differentiate(reference, args, positions, needs, (grad,))
         return gradients.in_positions(ctx, positions, grads)
     # Inductor scales in place, or fuses the product into whatever reads it.
     scaled = rescale.reference if is_fake(grad) else rescale
     grads = tuple(scaled(found, grad) if wanted else None for wanted, found in early)
-    return gradients.in_positions(ctx, _FOUND_EARLY, grads)
+    return gradients.in_positions(ctx, _FOUND_IN_FORWARD, grads)
 
 
 linear_cross_entropy_total.register_autograd(_formula_total, setup_context=_setup_total)
@@ -194,9 +196,9 @@ def _trained(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
 
 
-def _finds_gradients_early(call: LMHeadCall, how: Reduction) -> bool:
+def _finds_gradients_early(call: LMHeadCall, reduce_args: Reduction) -> bool:
     return (
-        how.reduction != "none"
+        reduce_args.reduction != "none"
         and any(map(_trained, (call.x, call.weight, call.bias)))
         and not _trained(call.ce_weight)
         # fp16 gradients would underflow, since the loss scale is known only in backward.
@@ -206,19 +208,19 @@ def _finds_gradients_early(call: LMHeadCall, how: Reduction) -> bool:
     )
 
 
-def _evaluate(call: LMHeadCall, how: Reduction) -> LMHeadResults:
+def _evaluate(call: LMHeadCall, reduce_args: Reduction) -> LMHeadResults:
     x, weight, bias = autocast(call.x), autocast(call.weight), autocast(call.bias)
     ce_weight = widened_class_weight(call.ce_weight, x)
     call = call._replace(x=x, weight=weight, bias=bias, ce_weight=ce_weight)
     rows, total, named = linear_cross_entropy_rows, linear_cross_entropy_total, call._asdict()
-    if not _finds_gradients_early(call, how):
+    if not _finds_gradients_early(call, reduce_args):
         losses, lse, _, predicted = rows(*rows.in_order(named))
-        loss = reduce_rows(losses, lse, call.target, ce_weight, call.ignore_index, *how)
+        loss = reduce_rows(losses, lse, call.target, ce_weight, call.ignore_index, *reduce_args)
         return LMHeadResults(loss, lse, predicted)
     if ce_weight is not None:
         # The scales index the class weights, before the inner op could check them.
         rows.checked(rows.in_order(named))
-    scales = total_scales(how, call.target, ce_weight, call.ignore_index, compute_dtype(x))
+    scales = total_scales(reduce_args, call.target, ce_weight, call.ignore_index, compute_dtype(x))
     needs = gradients.as_needs([_trained(x), _trained(weight), _trained(bias)])
     loss, lse, predicted, *_ = total(*total.in_order({**named, **scales._asdict(), "needs": needs}))
     return LMHeadResults(loss, lse, predicted)
@@ -231,8 +233,8 @@ fused_linear_cross_entropy = Composite(
     f"SymInt memory_budget={DEFAULT_MEMORY_BUDGET}, {SKIP_IGNORED}) -> Tensor",
     bind=(LMHeadCall, Reduction),
     # The inner ops check the rest, after autocast has cast the dtypes.
-    check=lambda call, how: check_reduction(how),
-    body=lambda call, how: _evaluate(call, how).loss,
+    check=lambda call, reduce_args: check_reduction(reduce_args),
+    body=lambda call, reduce_args: _evaluate(call, reduce_args).loss,
 )
 
 
@@ -255,7 +257,7 @@ def loss_lse_and_predictions(
     """`fused_linear_cross_entropy` with its by-products. `predict` adds the likeliest classes."""
     tensors = (x, weight, target, bias, ce_weight)
     options = (ignore_index, reduction, label_smoothing, softcap, lse_square_scale, logit_scale)
-    call, how = fused_linear_cross_entropy.checked(
+    call, reduce_args = fused_linear_cross_entropy.checked(
         (*tensors, *options, memory_budget, skip_ignored)
     )
-    return _evaluate(call._replace(predict=int(predict)), how)
+    return _evaluate(call._replace(predict=int(predict)), reduce_args)

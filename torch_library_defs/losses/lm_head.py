@@ -53,7 +53,7 @@ class LMHeadCall(NamedTuple):
         # Predictions are made for ignored tokens too.
         return Tokens(self.target, self.ignore_index, self.skip_ignored and not self.predict)
 
-    def on(self, tokens: Tokens) -> "LMHeadCall":
+    def flattened(self, tokens: Tokens) -> "LMHeadCall":
         """The call with x as `[N, H]` and the target as `[N]`."""
         return self._replace(x=tokens.input(self.x), target=tokens.input(self.target))
 
@@ -74,7 +74,7 @@ def predict(predicted: Tensor | None, block: Block, logit_scale: float) -> None:
 def fill_rows(math: BlockMath, results: tuple[Tensor | None, ...], call: LMHeadCall) -> None:
     """Finds each token's loss and statistics."""
     with call.tokens() as tokens:
-        call, options = call.on(tokens), call.options
+        call, options = call.flattened(tokens), call.options
         losses, lse, lse_low, predicted = map(tokens.result, results)
         stats = RowStats(losses, lse, lse_low)
         for block in call.sweep(math).blocks():
@@ -98,7 +98,7 @@ def fill_gradients(
     """Finds the gradients from each token's upstream gradient, building the logits again."""
     grad_x, grad_weight, grad_bias, grad_ce_weight = results
     with call.tokens() as tokens:
-        call, options = call.on(tokens), call.options
+        call, options = call.flattened(tokens), call.options
         upstream = RowGrads(*map(tokens.input, upstream))
 
         def to_gradient(block: Block) -> None:
@@ -127,7 +127,7 @@ def fill_total(
     total, lse, predicted, grad_x, grad_weight, grad_bias = results
     assert total is not None
     with call.tokens() as tokens:
-        call, options = call.on(tokens), call.options
+        call, options = call.flattened(tokens), call.options
         kept_lse, predicted = tokens.result(lse), tokens.result(predicted)
         stats = RowStats(torch.empty_like(kept_lse), kept_lse, torch.empty_like(kept_lse))
         sweep, grads = call.sweep(math), LinearGrads(tokens.result(grad_x), grad_weight, grad_bias)

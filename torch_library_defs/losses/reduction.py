@@ -21,9 +21,9 @@ class Reduction(NamedTuple):
     lse_square_scale: float
 
 
-def check_reduction(how: Reduction) -> None:
-    checks.one_of("reduction", how.reduction, ("none", "sum", "mean"))
-    checks.not_negative("lse_square_scale", how.lse_square_scale)
+def check_reduction(reduce_args: Reduction) -> None:
+    checks.one_of("reduction", reduce_args.reduction, ("none", "sum", "mean"))
+    checks.not_negative("lse_square_scale", reduce_args.lse_square_scale)
 
 
 def widened_class_weight(weight: Tensor | None, rows: Tensor) -> Tensor | None:
@@ -34,20 +34,20 @@ def widened_class_weight(weight: Tensor | None, rows: Tensor) -> Tensor | None:
 
 
 def total_scales(
-    how: Reduction,
+    reduce_args: Reduction,
     target: Tensor,
     class_weight: Tensor | None,
     ignore_index: int,
     dtype: torch.dtype,
 ) -> TotalScales:
     """For a sum or a mean. A mean over no kept token, or over no weight, is 0."""
-    if how.reduction == "sum":
+    if reduce_args.reduction == "sum":
         one = target.new_ones((), dtype=dtype)
-        return TotalScales(one, one, how.lse_square_scale)
+        return TotalScales(one, one, reduce_args.lse_square_scale)
     kept = kept_rows(target, ignore_index)
     per_row = kept.sum(dtype=dtype).clamp(min=1).reciprocal()
     if class_weight is None:
-        return TotalScales(per_row, per_row, how.lse_square_scale)
+        return TotalScales(per_row, per_row, reduce_args.lse_square_scale)
     # The clamp leaves it to the loss itself to report a target that is out of range.
     in_range = target.clamp(0, class_weight.shape[0] - 1)
     if is_sharded(target) or is_sharded(class_weight):
@@ -55,7 +55,7 @@ def total_scales(
     else:
         total = torch.where(kept, pick(class_weight.to(dtype), in_range), 0).sum()
     per_weight = torch.where(total == 0, torch.inf, total).reciprocal()
-    return TotalScales(per_weight, per_row, how.lse_square_scale)
+    return TotalScales(per_weight, per_row, reduce_args.lse_square_scale)
 
 
 def _sharded_kept_weight(class_weight: Any, target: Any, kept: Any) -> Tensor:
@@ -83,6 +83,8 @@ def reduce_rows(
 ) -> Tensor:
     if reduction == "none":
         return losses + lse_square_scale * lse.square() if lse_square_scale else losses
-    how = Reduction(reduction, lse_square_scale)
-    total = total_scales(how, target, class_weight, ignore_index, losses.dtype).total(losses, lse)
+    reduce_args = Reduction(reduction, lse_square_scale)
+    total = total_scales(reduce_args, target, class_weight, ignore_index, losses.dtype).total(
+        losses, lse
+    )
     return replicated(total) if is_sharded(total) else total

@@ -1,7 +1,8 @@
-"""One rank's part of a fused cross entropy whose classes are split over ranks: its slab.
+"""One rank's part of a fused cross entropy whose classes are split over ranks: its shard.
 
 `weight` and `bias` hold the classes from `first_class` on, of `classes` in all. `target` and
 `ce_weight` refer to all of them. These ops run below autograd, inside the rule for DTensors.
+They call a shard a slab, and exported programs keep those names fixed.
 """
 
 from functools import partial
@@ -24,15 +25,15 @@ from .sweep import Block
 _ARGUMENTS = f"SymInt first_class, SymInt classes, {HEAD_ARGUMENTS}"
 
 
-class SlabStats(NamedTuple):
-    """For each token. Its loss is the sum over slabs of `losses + mass * (whole lse - lse)`."""
+class ShardStats(NamedTuple):
+    """For each token. Its loss is the sum over shards of `losses + mass * (whole lse - lse)`."""
 
     losses: Tensor
     lse: Tensor
     lse_low: Tensor
-    # The weight of the token's smoothed label that falls on this slab's classes.
+    # The weight of the token's smoothed label that falls on this shard's classes.
     mass: Tensor
-    # With `predict`: the slab's greatest logit (least, under a negative scale) and its class.
+    # With `predict`: the shard's greatest logit (least, under a negative scale) and its class.
     best: Tensor | None
     predicted: Tensor | None
 
@@ -41,13 +42,13 @@ def _own_classes(call: LMHeadCall) -> slice:
     return slice(call.first_class, call.first_class + call.weight.shape[0])
 
 
-def _find_statistics(math: BlockMath, stats: SlabStats, call: LMHeadCall) -> None:
-    """Scores the slab as a head of its own, then weighs that by its part of the label."""
+def _find_statistics(math: BlockMath, stats: ShardStats, call: LMHeadCall) -> None:
+    """Scores the shard as a head of its own, then weighs that by its part of the label."""
     whole, own, count = call.options, _own_classes(call), call.weight.shape[0]
     target, wide, smoothing = call.target.long(), compute_dtype(call.x), call.label_smoothing
     kept = kept_rows(target, call.ignore_index)
     owned = kept & (target >= own.start) & (target < own.stop)
-    # Another slab's target becomes class 0. One outside every slab stays out of range.
+    # Another shard's target becomes class 0. One outside every shard stays out of range.
     stand_in = torch.where((target >= 0) & (target < whole.classes), 0, count)
     local = torch.where(owned, target - own.start, torch.where(kept, stand_in, -1))
     weight = None if call.ce_weight is None else call.ce_weight[own].to(wide)
@@ -79,11 +80,11 @@ def _find_statistics(math: BlockMath, stats: SlabStats, call: LMHeadCall) -> Non
 
 def fill_statistics(math: BlockMath, results: tuple[Any, ...], call: LMHeadCall) -> None:
     with call.tokens() as tokens:
-        _find_statistics(math, SlabStats(*map(tokens.result, results)), call.on(tokens))
+        _find_statistics(math, ShardStats(*map(tokens.result, results)), call.flattened(tokens))
 
 
 def _class_weight_term(block: Block, upstream: RowGrads, call: LMHeadCall) -> Tensor:
-    """Zero outside the slab, so that the sum over slabs is the gradient."""
+    """Zero outside the shard, so that the sum over shards is the gradient."""
     whole, own, target = call.options, _own_classes(call), call.target[block.tokens]
     kept = kept_rows(target, call.ignore_index)
     nll = upstream.lse[:, None] - scores(block.logits, kept, whole)
@@ -107,7 +108,7 @@ def _check(call: LMHeadCall) -> None:
     linear_cross_entropy.check(call._replace(ce_weight=None))
     classes = call.options.classes
     if call.first_class < 0 or call.first_class + call.weight.shape[0] > classes:
-        checks.reject("first_class", f"put the slab within {classes} classes", call.first_class)
+        checks.reject("first_class", f"put the shard within {classes} classes", call.first_class)
     if call.ce_weight is not None:
         checks.floating_on_device("ce_weight", call.ce_weight, call.x)
         checks.shape("ce_weight", call.ce_weight, (classes,), "the number of classes")
@@ -125,10 +126,10 @@ def _check_backward(needs: int, upstream: RowGrads, call: LMHeadCall) -> None:
 
 
 def _no_reference(*args: Any) -> Any:
-    raise NotImplementedError(f"{NAME}: a slab of the classes cannot be transformed")
+    raise NotImplementedError(f"{NAME}: a shard of the classes cannot be transformed")
 
 
-# Returns `SlabStats`.
+# Returns `ShardStats`.
 linear_cross_entropy_slab = Op(
     f"linear_cross_entropy_slab({_ARGUMENTS}, int predict=0, {SKIP_IGNORED})"
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor?, Tensor?)",
@@ -141,7 +142,7 @@ linear_cross_entropy_slab = Op(
     public_name=NAME,
 )
 
-# `lse` and `lse_low` are those of the whole head. The gradient of x is this slab's term of it.
+# `lse` and `lse_low` are those of the whole head. The gradient of x is this shard's term of it.
 linear_cross_entropy_slab_backward = Op(
     f"linear_cross_entropy_slab_backward({cross_entropy.ROW_GRADS}, {_ARGUMENTS}, {SKIP_IGNORED})"
     " -> (Tensor?, Tensor?, Tensor?, Tensor?)",

@@ -2,7 +2,7 @@
 
 A row is walked as a body of whole 16-byte vectors, and edges of single elements. With PEEL the
 body starts at the row's first aligned address, which keeps a vocabulary such as 50257 vectorised.
-The row may be a slab of the classes, from `first_class` on.
+The row may hold only some of the classes, from `first_class` on.
 """
 
 import triton
@@ -308,7 +308,7 @@ def launch(
     """The arguments after `options` are the kernel's. `grad_logits` may be `logits` itself."""
     width, rows, weight = logits.shape[-1], target.numel(), dense(options.class_weight)
     twice = losses is not None and grad_logits is not None
-    T = plans.softmax(profile_of(logits.device), width, logits.itemsize, twice)
+    T = plans.logit_rows(profile_of(logits.device), width, logits.itemsize, twice)
     source = as_rows(logits)
     if grad_logits is logits:
         # A block of the sweep always gives its stride, so that one token compiles no new variant.

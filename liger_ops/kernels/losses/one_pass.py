@@ -128,7 +128,7 @@ def launch(
 ) -> Tensor:
     """Returns the factors that turn the overwritten logits' rows into their gradient."""
     (rows, width), row_scales = logits.shape, torch.empty_like(stats.lse)
-    T = plans.softmax(profile_of(logits.device), width, logits.itemsize, True)
+    T = plans.logit_rows(profile_of(logits.device), width, logits.itemsize, True)
     labels = (target.contiguous(), dense(options.class_weight), rows, options.ignore_index)
     operands = (*stats, row_scales, loss_scale, (logits, logits.stride(0)))
     _rows(logits.device, rows, (*operands, *labels, float(options.logit_scale)), T)

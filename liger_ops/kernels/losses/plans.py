@@ -20,7 +20,7 @@ def _in_buffer(profile: DeviceProfile, width: int) -> Tiling:
 
 
 @cache
-def softmax(profile: DeviceProfile, width: int, itemsize: int, twice: bool) -> Tiling:
+def logit_rows(profile: DeviceProfile, width: int, itemsize: int, twice: bool) -> Tiling:
     """A program walks one row, as `rows` vectors of `piece` logits at a time.
 
     A row that is walked twice gets a whole core, so that more of it is in cache the second time.
