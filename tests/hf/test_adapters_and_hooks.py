@@ -131,6 +131,8 @@ def test_accelerate_mixed_precision_wrapper(order):
     from accelerate import Accelerator
     from accelerate.state import AcceleratorState
 
+    # The state is global, and an earlier test's Trainer may have set another precision.
+    AcceleratorState._reset_state(reset_partial_state=True)
     try:
         accelerator = Accelerator(mixed_precision="bf16", cpu=True)
         stock, patched = changed_pair("llama", order, accelerator.prepare)
