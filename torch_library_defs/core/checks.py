@@ -42,8 +42,10 @@ def on_device(name: str, tensor: Tensor, anchor: Tensor) -> None:
 
 
 def floating_on_device(name: str, tensor: Tensor, anchor: Tensor) -> None:
-    floating(name, tensor)
-    on_device(name, tensor, anchor)
+    # Most arguments of every call come through here, so a good one costs no further call.
+    if tensor.dtype not in FLOATS or tensor.device != anchor.device:
+        floating(name, tensor)
+        on_device(name, tensor, anchor)
 
 
 def indices(name: str, tensor: Tensor, anchor: Tensor) -> None:

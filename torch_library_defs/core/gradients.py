@@ -170,24 +170,22 @@ def define_backward(
             on their values, so they are saved only when another input needs a gradient.
     """
     positions, count = forward.positions(wrt), len(grads)
-
-    def parts(args: tuple[Any, ...]) -> tuple[tuple[Tensor, ...], int, tuple[Any, ...]]:
-        """The results' gradients, `needs`, and the forward's arguments."""
-        return args[:count], args[count], args[count + 1 :]
+    # Where the backward's arguments hold the results' gradients, `needs`, and the forward's.
+    grads_at, needs_at, inputs_at = slice(count), count, slice(count + 1, None)
 
     def check(*args: Any) -> None:
-        given, _, inputs = parts(args)
+        given, inputs = args[grads_at], args[inputs_at]
         forward.check(*inputs)
         for index, name in enumerate(grads):
             shape = inputs[index].shape if result_shape is None else result_shape(*inputs)
             checks.gradient(name, given[index], shape, inputs[0])
 
     def allocate_gradients(*args: Any) -> Gradients:
-        _, needs, inputs = parts(args)
+        needs, inputs = args[needs_at], args[inputs_at]
         return allocate(needs, *[inputs[at] for at in positions])
 
     def reference(*args: Any) -> Gradients:
-        given, needs, inputs = parts(args)
+        given, needs, inputs = args[grads_at], args[needs_at], args[inputs_at]
         return differentiate(forward.reference, inputs, positions, needs, given)
 
     def axes(arguments: Arguments) -> Axes:

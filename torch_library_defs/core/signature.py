@@ -78,8 +78,9 @@ class Signature:
 
         The dispatcher would convert it, and its gradient would be lost.
         """
+        given = len(args)
         for at in self._floats:
-            if at < len(args) and isinstance(args[at], Tensor) and args[at].requires_grad:
+            if at < given and isinstance(args[at], Tensor) and args[at].requires_grad:
                 raise TypeError(
                     f"{self.public_name}: {self.argument_names[at]} must be a number, got a tensor "
                     "that requires grad; options get no gradient, so apply it to an input instead"
