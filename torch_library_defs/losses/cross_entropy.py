@@ -147,7 +147,8 @@ register_row_formula(cross_entropy_rows, cross_entropy_rows_backward, _WRT)
 
 
 def _loss_and_lse(call: LogitsCall, reduce_args: Reduction) -> tuple[Tensor, Tensor]:
-    call = call._replace(weight=widened_class_weight(call.weight, call.logits))
+    if call.weight is not None:
+        call = call._replace(weight=widened_class_weight(call.weight, call.logits))
     losses, lse, _ = cross_entropy_rows(*call)
     return reduce_rows(losses, lse, call.target, call.weight, call.ignore_index, *reduce_args), lse
 

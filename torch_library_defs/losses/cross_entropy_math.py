@@ -29,7 +29,8 @@ class RowStats(NamedTuple):
 
     @classmethod
     def empty(cls, target: Tensor, dtype: torch.dtype) -> "RowStats":
-        return cls(*(target.new_empty(target.shape, dtype=dtype) for _ in cls._fields))
+        losses = target.new_empty(target.shape, dtype=dtype)
+        return cls(losses, torch.empty_like(losses), torch.empty_like(losses))
 
 
 class RowGrads(NamedTuple):
