@@ -84,7 +84,6 @@ def reduce_rows(
     if reduction == "none":
         return losses + lse_square_scale * lse.square() if lse_square_scale else losses
     reduce_args = Reduction(reduction, lse_square_scale)
-    total = total_scales(reduce_args, target, class_weight, ignore_index, losses.dtype).total(
-        losses, lse
-    )
+    scales = total_scales(reduce_args, target, class_weight, ignore_index, losses.dtype)
+    total = scales.total(losses, lse)
     return replicated(total) if is_sharded(total) else total
