@@ -58,8 +58,6 @@ def _check(call: Attention) -> None:
     checks.not_negative("max_seqlen", call.max_seqlen)
     if call.window is not None and call.window < 1:
         checks.reject("window", "be at least 1, or None", call.window)
-    if call.scale is not None and not abs(call.scale) <= torch.finfo(torch.float32).max:
-        checks.reject("scale", "be finite in float32, or None", call.scale)
     if call.sinks is not None:
         checks.floating_on_device("sinks", call.sinks, call.q)
         checks.shape("sinks", call.sinks, call.q.shape[1:2], "the heads of q")

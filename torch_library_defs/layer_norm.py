@@ -16,7 +16,7 @@ def check(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> 
     checks.rows("x", x)
     checks.per_channel("weight", weight, "x", x)
     checks.per_channel("bias", bias, "x", x)
-    checks.not_negative("eps", eps)
+    checks.epsilon(eps)
 
 
 def allocate(x: Tensor, *_: Any) -> Tensor:

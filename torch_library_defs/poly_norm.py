@@ -17,7 +17,7 @@ def check(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> None:
     checks.floating_on_device("bias", bias, x)
     if bias.dim() > 1 or bias.numel() != 1:
         checks.reject("bias", "have shape () or (1,)", bias.shape)
-    checks.not_negative("eps", eps)
+    checks.epsilon(eps)
 
 
 def reference(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:

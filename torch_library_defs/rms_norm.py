@@ -22,7 +22,7 @@ def normalized(x: Tensor, eps: float) -> Tensor:
 
 
 def check_options(eps: float, casting_mode: str) -> None:
-    checks.not_negative("eps", eps)
+    checks.epsilon(eps)
     checks.one_of("casting_mode", casting_mode, CASTING_MODES)
 
 

@@ -16,6 +16,7 @@ from torch_library_defs import attention, blockwise_attention
 from torch_library_defs.attention import Upstream
 from torch_library_defs.blockwise_attention import Attention
 from torch_library_defs.core import torch_internals
+from torch_library_defs.core.checks import FLOAT32_TINY
 from torch_library_defs.core.gradients import Gradients
 
 from ..backend import kernel_for
@@ -208,7 +209,7 @@ def _route(call: Attention) -> _Route | None:
     if not has_flash_attention(q.device, q.dtype, head_size) or q.numel() == 0:
         return None
     # The kernels scale a row's greatest score, and so take the scale to be positive.
-    if not 0 < documents <= _MOST_DOCUMENTS or call.softmax_scale <= 0:
+    if not 0 < documents <= _MOST_DOCUMENTS or call.softmax_scale < FLOAT32_TINY:
         return None
     longest = min(call.max_seqlen, tokens)
     window = call.window if call.window is not None and call.window < longest else None

@@ -83,6 +83,40 @@ def test_an_option_that_wants_a_gradient_raises(op, device):
             op.function(**{**arguments, name: trained})
 
 
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 1e39, -1e39])
+@each_op(where=float_options)
+def test_an_option_that_is_not_finite_in_fp32_raises(op, value, device):
+    for where, name in itertools.product((device, "meta"), float_options(op)):
+        with pytest.raises(ValueError, match=f"^{op.name}: {name} must be finite in float32"):
+            op.function(**{**op.sample(Maker(where)), name: value})
+
+
+def divisors(op):
+    return sorted({"eps", "softcap"}.intersection(float_options(op)))
+
+
+@pytest.mark.parametrize("value", [1e-40, 1e-50])
+@each_op(where=divisors)
+def test_a_divisor_that_underflows_in_fp32_raises(op, value, device):
+    for name in divisors(op):
+        with pytest.raises(ValueError, match=f"^{op.name}: {name} must not underflow"):
+            op.function(**{**op.sample(Maker(device)), name: value})
+
+
+@each_op(where=float_options)
+def test_symbolic_options_are_traced_and_checked(op, reference, device):
+    torch.compiler.reset()
+    compiled = torch.compile(
+        lambda **a: op.function(**a), backend="aot_eager", fullgraph=True, dynamic=True
+    )
+    for value in (0.25, 0.5):
+        arguments = op.sample(Maker(device)) | dict.fromkeys(float_options(op), value)
+        torch.testing.assert_close(compiled(**arguments), op.function(**arguments))
+    name = float_options(op)[-1]
+    with pytest.raises((ValueError, RuntimeError), match=f"{name} must be finite in float32"):
+        compiled(**{**arguments, name: 1e39})
+
+
 def out_of_range(name, device, index):
     """The standard sample with one index just past its table ("high"), or just before it."""
     arguments = OP[name].sample(Maker(device))

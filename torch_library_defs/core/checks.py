@@ -12,6 +12,8 @@ from torch import Tensor
 
 FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 INDEX_DTYPES = frozenset({torch.int32, torch.int64})
+# Options must fit the narrowest arithmetic, whatever the dtype of the tensors.
+FLOAT32_MAX, FLOAT32_TINY = torch.finfo(torch.float32).max, torch.finfo(torch.float32).tiny
 
 
 class ArgumentError(Exception):
@@ -98,6 +100,18 @@ def one_of(name: str, value: Any, choices: tuple[Any, ...]) -> None:
 def not_negative(name: str, value: float) -> None:
     if not value >= 0:
         reject(name, "be at least 0", value)
+
+
+def no_underflow(name: str, value: float) -> None:
+    """For an option that is divided by. Devices may take a subnormal number for 0."""
+    if 0 < value < FLOAT32_TINY:
+        reject(name, f"not underflow in float32, as it does below {FLOAT32_TINY:.3g}", value)
+
+
+def epsilon(eps: float) -> None:
+    if not eps >= FLOAT32_TINY:
+        not_negative("eps", eps)
+        no_underflow("eps", eps)
 
 
 def indices_in_range(name: str, tensor: Tensor, count: int, ignored: int | None = None) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .axes import Axes
-from .checks import ArgumentError, reject
+from .checks import FLOAT32_MAX, ArgumentError, reject
 from .torch_internals import parse_schema
 
 # Every argument of a call, by its name in the schema.
@@ -59,12 +59,19 @@ class Signature:
         return self.axes(arguments) if callable(self.axes) else self.axes
 
     def checked(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Raises on bad arguments. Returns them as the op's own functions take them."""
+        """Raises on bad arguments. Returns them as the op's own functions take them.
+
+        Missing tensors and floats that are not finite are refused here, for every op.
+        """
         args = self.with_defaults(args)
         try:
             for at in self._required_tensors:
                 if args[at] is None:
                     reject(self.argument_names[at], "be a tensor", None, TypeError)
+            for at in self._floats:
+                # Unlike math.isfinite, comparisons can be traced on a symbolic float.
+                if args[at] is not None and not -FLOAT32_MAX <= args[at] <= FLOAT32_MAX:
+                    reject(self.argument_names[at], "be finite in float32", args[at])
             if self._binders:
                 args = tuple([bind(args) for bind in self._binders])
             if self.check is not None:

@@ -48,8 +48,10 @@ def check_labels(
     checks.shape("target", target, rows.shape[:-1], f"the leading dimensions of {rows_name}")
     if not 0 <= label_smoothing <= 1:
         checks.reject("label_smoothing", "lie in [0, 1]", label_smoothing)
-    if softcap is not None and not 0 < softcap < float("inf"):
-        checks.reject("softcap", "be positive and finite, or None", softcap)
+    if softcap is not None:
+        if softcap <= 0:
+            checks.reject("softcap", "be positive and finite, or None", softcap)
+        checks.no_underflow("softcap", softcap)
 
 
 def check_row_gradients(upstream: RowGrads, rows: Tensor) -> None:

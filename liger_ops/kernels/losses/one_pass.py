@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from torch_library_defs.core.checks import FLOAT32_TINY
 from torch_library_defs.losses.cross_entropy_math import LossOptions, RowStats, TotalScales
 
 from ...devices import profile_of
@@ -120,7 +121,7 @@ def _rows(
 def covers(logits: Tensor, options: LossOptions, scales: TotalScales) -> bool:
     """Whether the kernel computes this loss. fp16 lacks the range for the exponentials."""
     plain = not (scales.lse_square_scale or options.label_smoothing) and options.softcap is None
-    return plain and options.logit_scale > 0 and logits.dtype is not torch.float16
+    return plain and options.logit_scale >= FLOAT32_TINY and logits.dtype is not torch.float16
 
 
 def launch(
