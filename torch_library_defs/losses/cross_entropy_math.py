@@ -118,7 +118,9 @@ def logit_gradient(
     if smoothing:
         grad -= on_each[:, None] * weight[classes]
     if options.softcap is not None:
-        grad *= 1 - (z / options.softcap).square()
+        # The slope of tanh is 1 / cosh^2. As 1 - tanh^2, it would cancel where tanh saturates.
+        uncapped = scores(logits, kept, options._replace(softcap=None))
+        grad /= uncapped.div_(options.softcap).cosh_().square_()
     return grad.mul_(options.logit_scale).masked_fill_(~kept[:, None], 0)
 
 

@@ -20,7 +20,7 @@ from torch_library_defs.losses.cross_entropy_math import LossOptions, RowGrads
 from ...backend import kernel_for
 from ...devices import profile_of
 from ..runtime.launch import asserting_kernel, dense
-from ..runtime.math_functions import exp, tanh
+from ..runtime.math_functions import exp, tanh_and_slope
 from ..runtime.rows import all_contiguous, as_rows, prefetch, row_pointers
 from . import plans
 
@@ -38,8 +38,8 @@ def _scores(
         z *= slope
     if softcap is not None:
         cap = tl.full((), softcap, ACC)
-        tanh_z = tanh(z * (1.0 / cap))
-        return cap * tanh_z, slope * (1.0 - tanh_z * tanh_z)
+        tanh, tanh_slope = tanh_and_slope(z * (1.0 / cap))
+        return cap * tanh, slope * tanh_slope
     else:
         return z, slope
 

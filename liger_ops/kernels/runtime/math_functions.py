@@ -16,7 +16,7 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def tanh(x: tl.tensor) -> tl.tensor:
+def tanh_and_slope(x: tl.tensor) -> tl.tuple:
     # Near 0, where 1 - exp cancels: the continued fraction x / (1 + x^2 / (3 + x^2 / (5 + ...))).
     LEVELS: tl.constexpr = 9 if x.dtype == tl.float64 else 4
     near = tl.abs(x) < 0.75
@@ -29,7 +29,10 @@ def tanh(x: tl.tensor) -> tl.tensor:
         )
     decay = exp(-2.0 * tl.abs(x))
     far = tl.where(x < 0, decay - 1.0, 1.0 - decay)
-    return tl.where(near, x * numerator, far) / tl.where(near, denominator, 1.0 + decay)
+    tanh = tl.where(near, x * numerator, far) / tl.where(near, denominator, 1.0 + decay)
+    # 1 - tanh^2 cancels as tanh saturates. Since 1 - |tanh| = decay * (1 + |tanh|), this does not.
+    above_one = 1.0 + tl.abs(tanh)
+    return tanh, decay * above_one * above_one
 
 
 @triton.jit
