@@ -20,6 +20,7 @@ from ..core.precision import autocast, compute_dtype
 from ..core.torch_internals import in_func_transform, is_fake
 from . import cross_entropy, cross_entropy_math, lm_head
 from .cross_entropy_math import BlockMath, RowGrads, RowStats, TotalScales
+from .labels import kept_rows
 from .lm_head import LMHeadCall
 from .reduction import Reduction, check_reduction, reduce_rows, total_scales, widened_class_weight
 from .rescale import rescale
@@ -79,9 +80,13 @@ def _allocate_rows(call: LMHeadCall) -> tuple[Any, ...]:
 
 
 def _rows_reference(call: LMHeadCall) -> tuple[Any, ...]:
-    with torch.autocast(call.x.device.type, enabled=False):
-        logits = F.linear(call.x, call.weight, call.bias)
-    predicted = (logits * call.logit_scale).argmax(-1) if call.predict else None
+    # An ignored token's x may be NaN, which its zero gradient would not keep out of the weight's.
+    x = torch.where(kept_rows(call.target, call.ignore_index)[..., None], call.x, 0)
+    predicted = None
+    with torch.autocast(x.device.type, enabled=False):
+        if call.predict:  # Ignored tokens get predictions too.
+            predicted = (F.linear(call.x, call.weight, call.bias) * call.logit_scale).argmax(-1)
+        logits = F.linear(x, call.weight, call.bias)
     return *cross_entropy_math.statistics(logits, call.target, call.options), predicted
 
 

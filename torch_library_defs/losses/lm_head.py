@@ -106,7 +106,7 @@ def fill_gradients(
             math.gradient_(block.logits, target, rows_of(block, upstream), options, first_class)
 
         grads = LinearGrads(tokens.result(grad_x), grad_weight, grad_bias)
-        call.sweep(math).backpropagate(grads, to_gradient)
+        call.sweep(math).backpropagate(grads, to_gradient, kept=tokens.kept())
         if grad_ce_weight is not None:
             # Class weights are almost never trained, so PyTorch finds this on every device.
             sweep = call.sweep(BlockMath())
@@ -144,5 +144,5 @@ def fill_total(
             upstream, target = scales.row_grads(rows_of(block, stats)), call.target[block.tokens]
             math.gradient_(block.logits, target, upstream, options, block.first_class)
 
-        sweep.backpropagate(grads, to_gradient, first_visit)
+        sweep.backpropagate(grads, to_gradient, first_visit, tokens.kept())
         total.copy_(scales.total(stats.losses, stats.lse))

@@ -29,6 +29,7 @@ CLASS_TILE = 64
 _ALIGNED_CLASSES = 8
 # From this ratio on, scaling x and dx costs clearly less than another pass over the logits.
 _CLASSES_PER_CHANNEL = 48
+_UPCAST_PIECES = 16
 
 
 class Block(NamedTuple):
@@ -62,14 +63,39 @@ def _compact(matrix: Tensor) -> Tensor:
     return matrix.contiguous() if reach >= 2**31 else matrix
 
 
+def _has_widening_product(a: Tensor) -> bool:
+    """Whether `addmm` can write a product of these 16-bit operands in fp32. Only cuBLAS can."""
+    if not a.is_cuda or torch.version.hip is not None:
+        return False
+    if a.dtype is torch.float16:
+        return not torch.backends.cuda.matmul.allow_fp16_accumulation
+    return torch.cuda.get_device_capability(a.device) >= (8, 0)
+
+
 def _add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
     """`total += a @ b`, or `=` when first; total may be wider than a and b."""
+    beta = 0 if first else 1
     if total.dtype is a.dtype:
-        total.addmm_(a, b, beta=0 if first else 1)
-    elif total.is_cuda and torch.version.hip is None:
-        torch.addmm(total, a, b, out_dtype=total.dtype, beta=0 if first else 1, out=total)
+        total.addmm_(a, b, beta=beta)
+    elif _has_widening_product(a):
+        torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, out=total)
     else:
-        total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=0 if first else 1)
+        # A wide copy of all of a would take twice the memory of the block.
+        rows, b = -(-a.shape[0] // _UPCAST_PIECES), b.to(total.dtype)
+        for total_piece, piece in zip(total.split(rows), a.split(rows), strict=True):
+            total_piece.addmm_(piece.to(total.dtype), b, beta=beta)
+
+
+def _weight_operand(
+    x: Tensor, row_scales: Tensor | None, kept: Tensor | None, scratch: Tensor | None
+) -> Tensor:
+    """A block's x as the weight's gradient takes it: scaled, and 0 where it is not kept."""
+    if row_scales is not None:
+        x = torch.mul(x, row_scales[:, None], out=scratch)
+    if kept is not None:
+        # Those rows' gradients are 0, but 0 times NaN is not.
+        x = torch.where(kept[:, None], x, x.new_zeros(()), out=scratch)
+    return x
 
 
 class Sweep:
@@ -102,7 +128,11 @@ class Sweep:
         )
 
     def backpropagate(
-        self, grads: LinearGrads, to_gradient: ToGradient, first_visit: ToGradient | None = None
+        self,
+        grads: LinearGrads,
+        to_gradient: ToGradient,
+        first_visit: ToGradient | None = None,
+        kept: Tensor | None = None,
     ) -> None:
         """Fills the gradients.
 
@@ -110,17 +140,19 @@ class Sweep:
             to_gradient: may be given any slab of the classes, and a token more than once.
             first_visit: replaces it for one pass over whole rows, which comes before any other.
                 A loss finds its value and its statistics there, from the same logits.
+            kept: flags the tokens that count, unless all do. The loss must give the others a zero
+                gradient, and their x may then hold anything.
         """
         in_slabs = grads.weight if self._needs_slabs(grads) else None
         if in_slabs is not None:
             grads = grads._replace(weight=None)
         if first_visit is not None or any(grad is not None for grad in grads):
-            self._pass(grads, slice(0, self.classes), first_visit or to_gradient)
+            self._pass(grads, slice(0, self.classes), first_visit or to_gradient, kept)
         if in_slabs is not None:
             step = self._slab_classes()
             for start in range(0, self.classes, step):
                 classes = slice(start, min(start + step, self.classes))
-                self._pass(LinearGrads(weight=in_slabs[classes]), classes, to_gradient)
+                self._pass(LinearGrads(weight=in_slabs[classes]), classes, to_gradient, kept)
 
     def _row_length(self, classes: int) -> int:
         # On CUDA, only unpadded logits get their bias before they are rounded, as in `F.linear`.
@@ -163,7 +195,9 @@ class Sweep:
         too_often = grads.weight is not None and self._rounds_too_often(self.classes)
         return too_often and self._slab_classes() < self.classes
 
-    def _pass(self, grads: LinearGrads, classes: slice, to_gradient: ToGradient) -> None:
+    def _pass(
+        self, grads: LinearGrads, classes: slice, to_gradient: ToGradient, kept: Tensor | None
+    ) -> None:
         weight_sum, budget = grads.weight, self.budget
         if weight_sum is not None and self._rounds_too_often(weight_sum.shape[0]):
             weight_sum = torch.empty_like(weight_sum, dtype=self.wide)
@@ -176,11 +210,11 @@ class Sweep:
             assert row_scales is None or (row_scales.dim() == 1 and self.can_scale_rows(grads)), (
                 "to_gradient may return only row factors, and only where can_scale_rows allows it"
             )
-            x, grad_x = self.x[block.tokens], None if grads.x is None else grads.x[block.tokens]
+            grad_x = None if grads.x is None else grads.x[block.tokens]
             if weight_sum is not None:
-                if row_scales is not None:
-                    # The gradient of x is not yet written, so it holds the scaled x meanwhile.
-                    x = torch.mul(x, row_scales[:, None], out=grad_x)
+                own_kept = None if kept is None else kept[block.tokens]
+                # The gradient of x is not yet written, so it serves as scratch meanwhile.
+                x = _weight_operand(self.x[block.tokens], row_scales, own_kept, grad_x)
                 _add_product(weight_sum, grad_logits.t(), x, first=block.tokens.start == 0)
             if grad_x is not None:
                 torch.mm(grad_logits, self.weight, out=grad_x)

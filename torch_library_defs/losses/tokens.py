@@ -12,11 +12,13 @@ from torch import Tensor
 from .labels import kept_rows
 
 
+def _can_count(target: Tensor) -> bool:
+    """Counting tokens waits for the device, which a CUDA graph cannot do."""
+    return not (target.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def _scored_indices(target: Tensor, ignore_index: int) -> Tensor | None:
-    """The flat indices of the tokens that have a target, or None to work on all of them."""
-    # Counting them waits for the device, which a CUDA graph cannot do.
-    if target.is_cuda and torch.cuda.is_current_stream_capturing():
-        return None
+    """The flat indices of the tokens that have a target, or None if all have."""
     scored = kept_rows(target.reshape(-1), ignore_index).nonzero()[:, 0]
     return None if scored.shape[0] == target.numel() else scored
 
@@ -29,8 +31,14 @@ class Tokens:
 
     def __init__(self, target: Tensor, ignore_index: int, skip_ignored: bool) -> None:
         self._count, self._dims = target.numel(), target.dim()
-        self._scored = _scored_indices(target, ignore_index) if skip_ignored else None
+        self._target, self._ignore_index = target, ignore_index
+        self._skips = skip_ignored and _can_count(target)
+        self._scored = _scored_indices(target, ignore_index) if self._skips else None
         self._pending: list[tuple[Tensor, Tensor]] = []
+
+    def kept(self) -> Tensor | None:
+        """Flags the tokens that have a target, or is None if the others were dropped."""
+        return None if self._skips else kept_rows(self._target.reshape(-1), self._ignore_index)
 
     def input(self, tensor: Tensor | None) -> Any:
         if tensor is None:
