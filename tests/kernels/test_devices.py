@@ -1,5 +1,7 @@
 """Profiles, opting in, and what the launcher hands to a device's compiler and driver."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -120,6 +122,13 @@ class StandInBinary:
         return lambda *args: self.run(*grid, *args)
 
 
+def use_stand_in_driver(monkeypatch, launch):
+    monkeypatch.setattr(launch, "INTERPRETING", False)
+    monkeypatch.setattr(launch, "_variants", {})
+    monkeypatch.setattr(launch, "current_cuda_device", lambda: 0)
+    monkeypatch.setattr(launch, "current_cuda_stream", lambda _: "stream")
+
+
 @pytest.fixture
 def launch_on(monkeypatch):
     """Launches a norm's backward kernel twice on a stand-in driver, and returns the binary."""
@@ -135,10 +144,7 @@ def launch_on(monkeypatch):
         return built[-1]
 
     monkeypatch.setattr(triton, "compile", build)
-    monkeypatch.setattr(launch, "INTERPRETING", False)
-    monkeypatch.setattr(launch, "_variants", {})
-    monkeypatch.setattr(launch, "current_cuda_device", lambda: 0)
-    monkeypatch.setattr(launch, "current_cuda_stream", lambda _: "stream")
+    use_stand_in_driver(monkeypatch, launch)
 
     def on(device, profile, width=1024):
         x, T = (torch.empty(2, width),), plans.backward(profile, width, 2, 2, 1)
@@ -170,3 +176,27 @@ def test_a_registered_profile_sets_the_options_the_grid_and_the_scalars(launch_o
     assert binary.options["multibuffer"] is False
     assert binary.launches[0][0] == 48
     assert binary.signature["eps"] == "fp32"
+
+
+def test_two_threads_that_compile_one_kernel_share_the_variant_that_is_kept(monkeypatch):
+    """Triton unloads a binary that is dropped, even while another thread launches it."""
+    triton = pytest.importorskip("triton")
+    from liger_ops.kernels.norms import backward as norm_backward
+    from liger_ops.kernels.norms import plans
+    from liger_ops.kernels.runtime import launch
+
+    built, both_compiling = [], threading.Barrier(2)
+
+    def build(*args, **kwargs):
+        built.append(binary := StandInBinary(*args, **kwargs))
+        both_compiling.wait(timeout=60)
+        return binary
+
+    monkeypatch.setattr(triton, "compile", build)
+    use_stand_in_driver(monkeypatch, launch)
+    x, T = (torch.empty(2, 64),), plans.backward(PROFILES["sm_90"], 64, 2, 2, 1)
+    call = (torch.device("cuda:0"), 2, (x, None, x, None, x, None, 2, 1e-6, None), T)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda _: norm_backward.held(*call, "rms", None, 0, 0, 0), range(2)))
+    (kept,) = launch._variants.values()
+    assert len(built) == len(kept.compiled.launches) == 2
