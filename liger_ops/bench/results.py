@@ -4,11 +4,11 @@ import json
 import os
 import time
 from collections.abc import Sequence
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from liger_ops._cli import CommandError
+from liger_ops.bench.validation import FieldError, validate
 
 FORMAT = 1
 OURS = "ours"
@@ -45,69 +45,17 @@ def load(path: Path) -> Record:
         results = json.loads(path.read_bytes())
     except OSError as error:
         raise CommandError(f"cannot read {path}: {error.strerror}") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise CommandError(f"{path} is not JSON: {error}") from None
     if not isinstance(results, dict) or "format" not in results:
         raise CommandError(f"{path} does not hold benchmark results")
     if results["format"] != FORMAT:
         raise CommandError(f"{path} has format {results['format']!r}; this version reads {FORMAT}")
     try:
-        _validate(results)
-    except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError) as error:
-        raise CommandError(f"{path} is damaged: {error!r}") from None
+        validate(results)
+    except FieldError as error:
+        raise CommandError(f"{path} is damaged: {error}") from None
     return results
-
-
-def _require(record: Record, kind: Any, *fields: str) -> None:
-    for field in fields:
-        if not isinstance(record[field], kind):
-            raise TypeError(f"{field} is {record[field]!r}")
-
-
-def _require_duration(record: Record, field: str) -> None:
-    """For a time that the tables divide by."""
-    _require(record, Real, field)
-    if record[field] == 0:
-        raise ValueError(f"{field} is 0")
-
-
-def _validate_case(case: Record) -> None:
-    case_label(case)
-    for name, timing in timed(case).items():
-        _require(timing, Real, "host_forward_us", "host_backward_us")
-        if case["kind"] == "device":
-            _require(timing, Real, "extra_bytes")
-            _require(case["floor"], str, "kind")
-            share(case, name)
-
-
-def _validate_training(run: Record, *figures: str) -> None:
-    """The fields that `steps` and `finetune` share, and the `figures` of a run that finished."""
-    _require(run, str, "model", "variant")
-    _require(run, int, "layers", "stock", "compiled")
-    if "failed" not in run:
-        _require_duration(run, "ms")
-        _require(run, Real, "peak_bytes", "loss", "gradient_norm", *figures)
-
-
-def _validate(results: Record) -> None:
-    """Raise now if the tables or the chart would fail on a missing or mistyped field."""
-    _require(results, dict, "environment")
-    for case in results["cases"]:
-        if case["kind"] in ("device", "host"):  # any other kind is from a later version
-            _validate_case(case)
-    for step in results.get("steps", []):
-        _require(step, list, "batch")
-        _require(step, bool, "padded")
-        _validate_training(step, "first_step_s", "graph_breaks")
-    for run in results.get("finetune", []):
-        _require(run, str, "workload")
-        if_compiled = ("first_pass_s", "graphs", "shapes", "graph_breaks")
-        _validate_training(run, "tokens", *(if_compiled if run["compiled"] else ()))
-    for case in results.get("varlen", []):
-        _require(case, str, "op", "case")
-        for timing in timed(case).values():
-            _require_duration(timing, "us")
 
 
 def label(op: str, shape: Sequence[int], dtype: str) -> str:
