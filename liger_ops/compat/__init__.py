@@ -1,8 +1,10 @@
-"""liger-kernel 0.8.5's names, argument orders and defaults, as thin adapters over the ops.
+"""liger-kernel 0.8.7's names, argument orders and defaults, as thin adapters over the ops.
 
 Hints that cannot change a result (`in_place`, `row_mode`, `BLOCK_SIZE`, `chunk_mem_const`) are
 accepted and ignored. A `Liger*Function` has only `apply`: the ops bring their own gradients.
 """
+
+from typing import TYPE_CHECKING, Any
 
 from .cross_entropy import LigerCrossEntropyFunction, LigerCrossEntropyLoss, liger_cross_entropy
 from .embedding import LigerEmbedding, LigerEmbeddingFunction
@@ -51,6 +53,7 @@ from .norms import (
     liger_poly_norm,
     liger_rms_norm,
 )
+from .patching import APPLY_FUNCTIONS, AutoLigerKernelForCausalLM
 from .reports import CrossEntropyOutput
 from .rotary import (
     LigerLlama4RopeFunction,
@@ -68,6 +71,7 @@ from .rotary import (
 from .tvd import LigerTVDLoss, LigerTVDLossFunction, liger_tvd
 
 __all__ = [
+    "AutoLigerKernelForCausalLM",
     "CrossEntropyOutput",
     "LigerBlockSparseTop2MLP",
     "LigerCrossEntropyFunction",
@@ -126,3 +130,10 @@ __all__ = [
     "liger_swiglu",
     "liger_tvd",
 ]
+
+# The `apply_liger_kernel_to_*` functions are made from a table, which a type checker cannot read.
+globals().update(APPLY_FUNCTIONS)
+__all__ += APPLY_FUNCTIONS
+if TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any: ...

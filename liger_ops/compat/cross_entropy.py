@@ -1,5 +1,6 @@
 """liger-kernel's cross entropy."""
 
+import torch
 from torch import Tensor, nn
 
 from torch_library_defs.losses.cross_entropy import loss_and_lse
@@ -12,6 +13,11 @@ from .reports import CrossEntropyOutput, Request, Results, loss_or_output, repor
 def flat_target(target: Tensor, rows: Tensor) -> Tensor:
     """liger-kernel takes a column of targets too."""
     return target.squeeze(-1) if target.dim() == rows.dim() == 2 else target
+
+
+def _check_loss_dtype(loss_dtype: torch.dtype | None) -> None:
+    if loss_dtype not in (None, torch.float32):
+        raise ValueError(f"loss_dtype must be None or torch.float32, got {loss_dtype!r}")
 
 
 class LigerCrossEntropyFunction:
@@ -28,13 +34,20 @@ class LigerCrossEntropyFunction:
         return_z_loss: bool = False,
         return_token_accuracy: bool = False,
         return_predicted_tokens: bool = False,
+        loss_dtype: torch.dtype | None = None,
+        in_place: bool = False,
     ) -> Results:
+        _check_loss_dtype(loss_dtype)
         request = Request(return_z_loss, return_token_accuracy, return_predicted_tokens)
         target = flat_target(target, _input)
         options = (ignore_index, reduction, label_smoothing, softcap, lse_square_scale)
         if not any(request):
-            return ops.cross_entropy(_input, target, weight, *options), None, None, None
-        loss, lse = loss_and_lse(_input, target, weight, *options)
+            loss = ops.cross_entropy(_input, target, weight, *options)
+            return loss.to(loss_dtype or loss.dtype), None, None, None
+        loss, lse = (
+            part.to(loss_dtype or part.dtype)
+            for part in loss_and_lse(_input, target, weight, *options)
+        )
         predicted = _input.argmax(-1) if request.predictions else None
         return loss, *reports(
             request, lse, predicted, target, ignore_index, reduction, lse_square_scale
@@ -55,6 +68,8 @@ def liger_cross_entropy(
     return_z_loss: bool = False,
     return_token_accuracy: bool = False,
     return_predicted_tokens: bool = False,
+    loss_dtype: torch.dtype | None = None,
+    in_place: bool = False,
 ) -> Tensor | CrossEntropyOutput:
     # liger-kernel ignores these two and PyTorch obeys them, so only agreement has one meaning.
     if reduce is not None and reduce == (reduction == "none"):
@@ -64,7 +79,7 @@ def liger_cross_entropy(
     options = (ignore_index, lse_square_scale, label_smoothing, reduction, softcap)
     request = (return_z_loss, return_token_accuracy, return_predicted_tokens)
     return loss_or_output(
-        LigerCrossEntropyFunction.apply(input, target, weight, *options, *request)
+        LigerCrossEntropyFunction.apply(input, target, weight, *options, *request, loss_dtype)
     )
 
 
@@ -98,6 +113,9 @@ class LossModule(nn.Module):
 
 
 class LigerCrossEntropyLoss(LossModule):
+    # For modules that were pickled without it.
+    loss_dtype: torch.dtype | None = None
+
     def __init__(
         self,
         weight: Tensor | None = None,
@@ -109,16 +127,20 @@ class LigerCrossEntropyLoss(LossModule):
         return_z_loss: bool = False,
         return_token_accuracy: bool = False,
         return_predicted_tokens: bool = False,
+        loss_dtype: torch.dtype | None = None,
+        in_place: bool = False,
     ) -> None:
+        _check_loss_dtype(loss_dtype)
         request = Request(return_z_loss, return_token_accuracy, return_predicted_tokens)
         super().__init__(
             ignore_index, lse_square_scale, label_smoothing, reduction, softcap, request
         )
         # No buffer: state dicts do not hold it, so nothing would restore it after `to_empty`.
         self.weight = weight
+        self.loss_dtype, self.in_place = loss_dtype, in_place
 
     def forward(self, _input: Tensor, target: Tensor) -> Tensor | CrossEntropyOutput:
-        request = (self.return_token_accuracy, self.return_predicted_tokens)
+        rest = (self.return_token_accuracy, self.return_predicted_tokens, self.loss_dtype)
         return loss_or_output(
-            LigerCrossEntropyFunction.apply(_input, target, self.weight, *self._options(), *request)
+            LigerCrossEntropyFunction.apply(_input, target, self.weight, *self._options(), *rest)
         )

@@ -391,4 +391,7 @@ CALLS = [
 ]
 
 each_call = pytest.mark.parametrize("call", CALLS, ids=lambda call: call.name)
-ADAPTERS = sorted(set(compat.__all__) - {"CrossEntropyOutput"})
+APPLY_FUNCTIONS = sorted(name for name in compat.__all__ if name.startswith("apply_liger_kernel"))
+ADAPTERS = sorted(
+    set(compat.__all__) - {"CrossEntropyOutput", "AutoLigerKernelForCausalLM", *APPLY_FUNCTIONS}
+)

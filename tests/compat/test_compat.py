@@ -126,6 +126,22 @@ def test_the_head_takes_a_wider_bias_and_follows_autocast():
     assert output.loss == loss
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_loss_dtype_is_honoured_and_in_place_writes_nothing(reduction, dtype, reference):
+    logits, target = LOGITS(Maker("cpu", dtype)).values()
+    before = logits.clone()
+    options = {"reduction": reduction, "loss_dtype": torch.float32, "in_place": True}
+    loss = compat.liger_cross_entropy(logits.requires_grad_(), target, **options)
+    output = compat.LigerCrossEntropyLoss(return_z_loss=True, **options)(logits, target)
+    expected = F.cross_entropy(logits.double(), target, reduction=reduction).float()
+    torch.testing.assert_close((loss, output.loss), (expected, expected))
+    assert output.z_loss.dtype is torch.float32
+    gradients = [torch.autograd.grad(y.sum(), logits) for y in (loss, output.loss, expected)]
+    torch.testing.assert_close(gradients[:2], gradients[2:] * 2)
+    assert torch.equal(logits, before)
+
+
 def test_a_block_size_changes_nothing():
     q, table = torch.randn(1, 3, 2, 8), torch.randn(3, 4, dtype=torch.complex64)
     apply = compat.LigerLlama4RopeFunction.apply
@@ -189,6 +205,8 @@ UNSUPPORTED = {
 INVALID = {
     "hidden_act": lambda: compat.LigerSwiGLUMLP(config(hidden_act="relu")),
     "casting_mode": lambda: compat.LigerRMSNorm(8, casting_mode=2),
+    "loss_dtype must be None": lambda: compat.LigerCrossEntropyLoss(loss_dtype=torch.float16),
+    "loss_dtype": lambda: compat.liger_cross_entropy(**LOGIT_ARGUMENTS, loss_dtype=torch.int64),
     "init_fn": lambda: compat.LigerRMSNorm(8, init_fn="random"),
     "needs its size": lambda: compat.LigerRMSNormForMuseGlimmer(),
     "rotary_dim must be even": lambda: _rope(rotary_dim=3),

@@ -8,7 +8,14 @@ import pytest
 import torch
 
 from liger_ops import compat
-from tests.compat.compat_table import ADAPTERS, CALLS, EVERY_REPORT, LOGITS, each_call
+from tests.compat.compat_table import (
+    ADAPTERS,
+    APPLY_FUNCTIONS,
+    CALLS,
+    EVERY_REPORT,
+    LOGITS,
+    each_call,
+)
 from tests.support.checks import as_tuple, floating, run, tensors
 from tests.support.inputs import Maker
 
@@ -46,6 +53,28 @@ def test_arguments_have_the_same_names_order_and_defaults(name, peer):
     assert parameters(ours) == parameters(theirs)
     if hasattr(theirs, "forward"):
         assert parameters(ours.forward) == parameters(theirs.forward)
+
+
+def test_the_patching_functions_are_the_same_in_names_order_and_defaults():
+    pytest.importorskip("transformers")
+    theirs = importlib.import_module("liger_kernel.transformers")
+    assert (
+        sorted(n for n in theirs.__all__ if n.startswith("apply_liger_kernel")) == APPLY_FUNCTIONS
+    )
+    for name in APPLY_FUNCTIONS:
+        ours, expected = (parameters(getattr(library, name)) for library in (compat, theirs))
+        if expected[-1][1] is inspect.Parameter.VAR_KEYWORD:
+            # In place of `**kwargs`, ours name the other kinds.
+            expected.pop()
+            assert {kind for _, kind, _ in ours[len(expected) :]} == {
+                inspect.Parameter.KEYWORD_ONLY
+            }
+            del ours[len(expected) :]
+        assert ours == expected, name
+    for method in ("from_pretrained", "from_config"):
+        loaders = (getattr(each.AutoLigerKernelForCausalLM, method) for each in (compat, theirs))
+        ours, expected = map(parameters, loaders)
+        assert ours == expected, method
 
 
 @pytest.mark.parametrize(
