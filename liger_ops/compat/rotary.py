@@ -10,10 +10,15 @@ from torch_library_defs.rotary import Pair
 from .. import functional as ops
 
 
-def _fit_width(table: Tensor, rotary_dim: int) -> Tensor:
-    """The table with `rotary_dim` columns. One of another width starts with an angle per pair."""
-    if table.shape[-1] == rotary_dim:
-        return table
+def _check_rotary_dim(rotary_dim: int, q: Tensor) -> None:
+    if rotary_dim % 2 or not 0 < rotary_dim <= q.shape[-1]:
+        raise ValueError(
+            f"rope: rotary_dim must be even and lie in [2, {q.shape[-1]}], got {rotary_dim}"
+        )
+
+
+def _from_pairs(table: Tensor, rotary_dim: int) -> Tensor:
+    """`rotary_dim` columns, from a table that starts with an angle for each pair."""
     if 2 * table.shape[-1] < rotary_dim:
         raise ValueError(
             f"rope: rotary_dim={rotary_dim} needs tables of at least {rotary_dim // 2} columns, "
@@ -33,11 +38,11 @@ def liger_rope(
 ) -> Pair:
     """Position s of q and k is rotated by row s of the tables; `position_ids` is not read."""
     if rotary_dim is not None:
-        if rotary_dim % 2 or not 0 < rotary_dim <= q.shape[-1]:
-            raise ValueError(
-                f"rope: rotary_dim must be even and lie in [2, {q.shape[-1]}], got {rotary_dim}"
-            )
-        cos, sin = _fit_width(cos, rotary_dim), _fit_width(sin, rotary_dim)
+        _check_rotary_dim(rotary_dim, q)
+        cos, sin = (
+            table if table.shape[-1] == rotary_dim else _from_pairs(table, rotary_dim)
+            for table in (cos, sin)
+        )
     if cos.dim() == 4:
         cos, sin = cos.squeeze(unsqueeze_dim), sin.squeeze(unsqueeze_dim)
     # Other ranks are left for the op to refuse.
@@ -102,6 +107,28 @@ def liger_llama4_vision_rotary_pos_emb(query: Tensor, key: Tensor, freqs_ci: Ten
 
 class LigerRopeFunction:
     apply = staticmethod(liger_rope)
+
+
+class LigerStridedRopeFunction:
+    @staticmethod
+    def apply(
+        q: Tensor,
+        k: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        rotary_dim: int | None = None,
+        seq_dim: int = 0,
+    ) -> Pair:
+        """For `[S, B, H, D]`, or `[B, S, H, D]` if `seq_dim` is 1, with tables `[S, R]`."""
+        if seq_dim not in (0, 1):
+            raise ValueError(f"rope: seq_dim must be 0 or 1, got {seq_dim}")
+        if rotary_dim is None:
+            rotary_dim = min(2 * cos.shape[-1], q.shape[-1])
+        _check_rotary_dim(rotary_dim, q)
+        cos, sin = _from_pairs(cos, rotary_dim), _from_pairs(sin, rotary_dim)
+        q, k = ops.rope(q.transpose(seq_dim, 1), k.transpose(seq_dim, 1), cos, sin, 2)
+        # Callers may take views of the results. This copies only if q or k came permuted.
+        return q.transpose(seq_dim, 1).contiguous(), k.transpose(seq_dim, 1).contiguous()
 
 
 class LigerQwen2VLMRopeFunction:

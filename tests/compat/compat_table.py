@@ -115,6 +115,22 @@ def _vision_rope(q, k, cos, sin):
     return tuple(x[0] for x in formulas.rope(q[None], k[None], cos, sin, 2))
 
 
+def _strided_call(columns, pairs, rotary_dim, seq_dim):
+    """q and k are views of one fused projection, and only a table's first `pairs` columns count."""
+
+    def tensors(maker):
+        fused = maker.activation(*((5, 2), (2, 5))[seq_dim], 8, 16)
+        cos, sin = (maker.param(5, columns) for _ in range(2))
+        return {"q": fused[:, :, :4], "k": fused[:, :, 4:6], "cos": cos, "sin": sin}
+
+    def formula(q, k, cos, sin):
+        order = (1 - seq_dim, 2, seq_dim, 3)
+        results = _rope_of_pairs(pairs)(q.permute(order), k.permute(order), cos, sin)
+        return tuple(x.movedim((0, 1, 2, 3), order) for x in results)
+
+    return Call("LigerStridedRopeFunction", tensors, formula, (rotary_dim, seq_dim))
+
+
 def _mrope_inputs(maker):
     q, k, cos, sin = _inputs_of("qwen2vl_mrope", "q", "k", "cos", "sin")(maker).values()
     return {"q": q, "k": k, "cos": cos[..., :8].tile(2), "sin": sin[..., :8].tile(2)}
@@ -242,6 +258,9 @@ CALLS = [
     Call("LigerPolyNorm", X, formulas.poly_norm, init=()),
     Call("LigerRopeFunction", _rope_inputs(16), formulas.rope),
     Call("LigerRopeFunction", _rope_inputs(8), formulas.rope, (None, 1, 8)),
+    _strided_call(columns=4, pairs=4, rotary_dim=None, seq_dim=0),
+    _strided_call(columns=16, pairs=8, rotary_dim=None, seq_dim=1),
+    _strided_call(columns=8, pairs=4, rotary_dim=8, seq_dim=0),
     Call("liger_rope", _rope_inputs(8), formulas.rope),
     Call("liger_rope", _rope_inputs(16, repeats=1), _rope_of_pairs(4), (None, 1, 8)),
     Call("liger_rotary_pos_emb", _rope_inputs(16), formulas.rope, (torch.arange(5)[None],)),

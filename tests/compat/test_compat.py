@@ -210,6 +210,7 @@ INVALID = {
     "init_fn": lambda: compat.LigerRMSNorm(8, init_fn="random"),
     "needs its size": lambda: compat.LigerRMSNormForMuseGlimmer(),
     "rotary_dim must be even": lambda: _rope(rotary_dim=3),
+    "seq_dim": lambda: compat.LigerStridedRopeFunction.apply(*torch.ones(4, 2, 2), seq_dim=2),
     "rotary_dim=8 needs tables": lambda: _rope(columns=2, rotary_dim=8),
     "fused_linear_cross_entropy: reduction": lambda: _linear_cross_entropy(
         reduction="max", return_z_loss=True
