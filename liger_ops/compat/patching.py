@@ -80,7 +80,9 @@ def _apply_function(family: str) -> Callable[..., PatchReport]:
             raise TypeError(f"{name}: {error}") from None
         model = given.pop("model", None)
         if model is None:
-            keywords = "".join(f"{key}={value!r}, " for key, value in given.items())
+            # A model that was passed first has landed in a switch.
+            switches = {key: on for key, on in given.items() if isinstance(on, bool)}
+            keywords = "".join(f"{key}={on}, " for key, on in switches.items())
             raise TypeError(
                 f"{name}: liger_ops patches one model, not transformers' classes. Load the model "
                 f"first, and then call {name}({keywords}model=model)"

@@ -64,6 +64,8 @@ def test_arguments_may_be_positional_and_the_report_is_returned():
 def test_without_a_model_the_error_has_the_line_to_write():
     with pytest.raises(TypeError, match=r"call apply_liger_kernel_to_llama\(rope=False, model=mod"):
         apply_liger_kernel_to_llama(False)
+    with pytest.raises(TypeError, match=r"call apply_liger_kernel_to_llama\(model=model\)$"):
+        apply_liger_kernel_to_llama(build("llama"))
 
 
 @pytest.mark.parametrize(
