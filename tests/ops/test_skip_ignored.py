@@ -35,6 +35,21 @@ def test_products_are_spent_on_scored_tokens_only(reduction, backend, device):
     assert product_flops({**arguments, "skip_ignored": False}) == 4 * product_flops(arguments) > 0
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("skip_ignored", [False, True])
+def test_x_is_masked_once_and_only_if_it_still_has_ignored_tokens(
+    skip_ignored, reduction, kernels, device
+):
+    arguments = {**sample(device, [1, 2, 9, 15], reduction=reduction), "skip_ignored": skip_ignored}
+    cpu = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=cpu, record_shapes=True) as profile:
+        run(HEAD.function, arguments, wanted=["x", "weight"])
+    # The tokens are flat inside the op, and a mask of rows is a column.
+    masks = [e.input_shapes[:2] for e in profile.events() if e.name == "aten::where"]
+    masked = [shape for mask, shape in masks if mask[1:] == [1]]
+    assert masked == ([] if skip_ignored else [[16, arguments["x"].shape[-1]]])
+
+
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("scored", [[], [15], list(range(16))], ids=["none", "one", "all"])
 def test_any_number_of_scored_tokens(scored, reduction, backend, device):
