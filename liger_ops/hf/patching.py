@@ -3,11 +3,10 @@
 import warnings
 from collections.abc import Callable, Hashable
 from typing import Any, Literal
-from weakref import WeakValueDictionary
 
 from torch import nn
 
-from .engine import class_swap, guards
+from .engine import bindings, class_swap, fallback, guards, weights
 from .engine.class_swap import stock_class
 from .engine.plan import Plan
 from .report import Entry, PatchReport
@@ -33,17 +32,14 @@ _RULES: tuple[tuple[Callable[[Plan], None], tuple[str, ...]], ...] = (
     (decoder_rule.add_to, ("causal_path", "attention", "unpad")),
 )
 _OPTIONS = (*dict.fromkeys(kind for _, kinds in _RULES for kind in kinds), "keep_logits", "compile")
-_FORWARD_IS_HIDDEN = "something else has replaced its forward"
-# By id, the modules that a load or a copy has made and not yet filled. A failed load never fills
-# them, so the references are weak.
-_loading: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 
 
-def _forward_is_hidden(module: nn.Module) -> bool:
-    """Whether a `forward` on the instance would keep the patched class's one from running."""
-    # An accelerate hook is harmless as long as what it calls, `_old_forward`, is the class's.
-    own = vars(module).get("_old_forward", vars(module).get("forward"))
-    return own is not None and not class_swap.is_class_forward(own, stock_class(module))
+def _why_hidden(module: nn.Module) -> str | None:
+    """Says what would keep the module's new `forward` from running."""
+    hiding = class_swap.hiding_forward(module)
+    if hiding is None and bindings.is_liger_kernel(stock_class(module).forward):
+        hiding = stock_class(module).forward
+    return hiding and bindings.replaced("its forward", hiding, "call patch before that")
 
 
 def _plan(module: nn.Module, options: dict[str, Any], shared_probes: dict[Hashable, Any]) -> Plan:
@@ -55,11 +51,11 @@ def _plan(module: nn.Module, options: dict[str, Any], shared_probes: dict[Hashab
             add_to(plan)
     for edit in plan.last_edits:
         edit()
-    if _forward_is_hidden(module):
+    if reason := _why_hidden(module):
         found = dict.fromkeys(finding.kind for finding in plan.findings)
         plan = Plan(module, options)
         for kind in found:
-            plan.report_left(kind, _FORWARD_IS_HIDDEN)
+            plan.report_left(kind, reason)
     return plan
 
 
@@ -70,6 +66,7 @@ def _probe_decoders(plans: dict[str, Plan]) -> None:
     for path, plan in decoders.items():
         holders = [plans[outer] for outer in plans if not outer or path.startswith(f"{outer}.")]
         decoder_rule.probe_and_report(plan, by_module, unpad_rule.check_callers(plan, holders))
+        decoder_rule.expect_requests(plan, unpad_rule.fused_requester(holders))
     if decoders:
         return
     for plan in filter(lm_head_rule.has_lm_head, plans.values()):
@@ -85,8 +82,8 @@ def _plan_compile(model: nn.Module, plans: dict[str, Plan]) -> set[nn.Module]:
     if not layers:
         plans[""].report_left("compile", "it has no list of layers; use torch.compile(model)")
     for plan in plans.values():
-        if plan.module in layers and _forward_is_hidden(plan.module):
-            plan.report_left("compile", _FORWARD_IS_HIDDEN)
+        if plan.module in layers and (reason := _why_hidden(plan.module)):
+            plan.report_left("compile", reason)
             layers.remove(plan.module)
         elif plan.module in layers:
             compiled_layers_rule.add_to(plan)
@@ -104,38 +101,34 @@ def _report(plans: dict[str, Plan]) -> PatchReport:
     return PatchReport(tuple(replaced), tuple(left))
 
 
-def _reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
-    """The `__reduce_ex__` of every patched class, which pickle could not find by its name."""
-    state = module.__getstate__()
-    state = {name: value for name, value in state.items() if name != class_swap.RUNTIME_STATE}
-    return revive, (stock_class(module),), state
-
-
-def _picklable_class(
-    stock: type, key: Hashable, members: Callable[[], dict[str, Any]], mixin: type | None = None
-) -> type:
-    return class_swap.patched_class(
-        stock, key, lambda: {"__reduce_ex__": _reduce, **members()}, mixin
-    )
-
-
-def _apply(plan: Plan, is_lm_head: bool, is_compiled_layer: bool) -> None:
-    if is_lm_head:
-        lm_head_rule.add_to_lm_head(plan)
-    key = plan.key()
-    if key:
-        cls = _picklable_class(plan.stock, key, plan.members, plan.mixin)
-        # Pickles hold this dict, so its keys must not change.
-        state = {"format": 1, "head": is_lm_head, "layer": is_compiled_layer, **plan.options}
-        class_swap.set_class(plan.module, cls, state, plan.runtime_state)
-    else:
-        _restore(plan.module)
+def _apply(plan: Plan, is_in_lm_head: bool, is_compiled_layer: bool, mixin: type | None) -> None:
+    state = class_swap.state(is_in_lm_head, is_compiled_layer, **plan.options)
+    cls = class_swap.patched_class(plan.stock, mixin)
+    class_swap.set_class(plan.module, cls, state, plan.edits(), plan.runtime_state)
 
 
 def _restore(module: nn.Module) -> None:
     stock = stock_class(module)
     if stock is not type(module):
-        class_swap.set_class(module, stock, None)
+        class_swap.set_class(module, stock)
+
+
+def _apply_all(plans: list[Plan], compiled: set[nn.Module]) -> None:
+    # A class stays one class: if any of its modules is edited, all of them get the patched one.
+    mixins = {plan.stock: plan.mixin for plan in plans if plan.edits()}
+    mixins |= {plan.stock: plan.mixin for plan in plans if plan.mixin}
+    in_lm_heads = {module for plan in plans for module in lm_head_rule.modules_of_lm_head(plan)}
+    for plan in plans:
+        if plan.module in in_lm_heads:
+            lm_head_rule.add_to_lm_head(plan)
+        if plan.stock in mixins or plan.module in in_lm_heads:
+            _apply(
+                plan, plan.module in in_lm_heads, plan.module in compiled, mixins.get(plan.stock)
+            )
+        else:
+            _restore(plan.module)
+    for plan in filter(decoder_rule.is_decoder, plans):
+        decoder_rule.start_monitoring(plan)
 
 
 def patch(
@@ -157,6 +150,7 @@ def patch(
 
     Parameters, `state_dict` keys and other models are untouched. Patching again replaces the
     earlier patch. In training with labels, the model's `logits` are None unless `keep_logits`.
+    Passing `skip_logits=True` or `False` to the model decides that for one call, in any mode.
 
     Args:
         strict: raise, and change nothing, if a module of a kind that is switched on has to be left.
@@ -196,7 +190,7 @@ def patch(
         "unpad": unpad,
         "compile": compile,
     } | dict.fromkeys(defaulted, True)
-    norms_rule.forget_probes()
+    weights.note_flattened(model)
     shared_probes: dict[Hashable, Any] = {}
     plans = {path: _plan(module, options, shared_probes) for path, module in model.named_modules()}
     _probe_decoders(plans)
@@ -205,11 +199,8 @@ def patch(
     if strict and any(entry.kind not in defaulted for entry in report.left):
         raise ValueError(f"patch: strict=True, and some modules would be left:\n{report}")
     guards.load_sharding_rules()
-    lm_heads = set(map(lm_head_rule.fused_lm_head, plans.values()))
-    for plan in plans.values():
-        _apply(plan, plan.module in lm_heads, plan.module in compiled)
-    for plan in filter(decoder_rule.is_decoder, plans.values()):
-        decoder_rule.start_monitoring(plan)
+    _apply_all(list(plans.values()), compiled)
+    fallback.forget_warnings()
     if not report.replaced:
         warnings.warn(
             f"patch: nothing in {type(model).__name__} was replaced\n{report}", stacklevel=2
@@ -233,7 +224,6 @@ def revive(stock: type[nn.Module]) -> nn.Module:
     """
 
     def set_state(module: nn.Module, state: dict[str, Any]) -> None:
-        _loading.pop(id(module), None)
         stock.__setstate__(module, state)
         saved = state.get(class_swap.STATE, {})
         # Older pickles have no `attention`. Their `causal_path` covered sliding windows too.
@@ -241,12 +231,8 @@ def revive(stock: type[nn.Module]) -> nn.Module:
         plan = _plan(module, {name: saved.get(name, False) for name in _OPTIONS}, {})
         if saved.get("layer"):
             compiled_layers_rule.add_to(plan)
-        _apply(plan, saved.get("head", False), saved.get("layer", False))
+        if saved.get("head"):
+            lm_head_rule.add_to_lm_head(plan)
+        _apply(plan, saved.get("head", False), saved.get("layer", False), plan.mixin)
 
-    if not _loading:  # This is the outermost module. The norms inside it share their probes.
-        norms_rule.forget_probes()
-    empty: nn.Module = object.__new__(
-        _picklable_class(stock, "loading", lambda: {"__setstate__": set_state})
-    )
-    _loading[id(empty)] = empty
-    return empty
+    return object.__new__(class_swap.loading_class(stock, set_state))

@@ -239,6 +239,23 @@ own_buffers = attrgetter("_buffers")
 COMPILED_CALL = "_compiled_call_impl"
 # The package that defines the hooks of composable `replicate` and `checkpoint`.
 COMPOSABLE_PACKAGE = "torch.distributed._composable"
+# The attribute under which FSDP1 keeps a module's flattened weights.
+FLAT_PARAMETER = "_flat_param"
+# The attributes under which FSDP1, activation checkpointing and torch.compile hold a module.
+_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+
+
+def flattened_shapes(wrapper: torch.nn.Module) -> list[tuple[torch.nn.Module, str, torch.Size]]:
+    """The module, name and shape of each weight that this wrapper of FSDP1 has flattened."""
+    flat = getattr(vars(wrapper).get("_handle"), "flat_param", None)
+    if flat is None:
+        return []
+    shapes = {
+        (i.module, i.param_name): s for i, s in zip(flat._param_infos, flat._shapes, strict=True)
+    }
+    for tied in flat._shared_param_infos:
+        shapes[tied.module, tied.param_name] = shapes[tied.prim_module, tied.prim_param_name]
+    return [(*place, shape) for place, shape in shapes.items()]
 
 
 def set_own_parameters(module: torch.nn.Module, parameters: dict[str, Any]) -> None:
@@ -246,12 +263,23 @@ def set_own_parameters(module: torch.nn.Module, parameters: dict[str, Any]) -> N
     vars(module)["_parameters"] = parameters
 
 
+def own_parameter(module: torch.nn.Module, name: str) -> Any:
+    """The parameter or None. Unlike `getattr`, it runs no parametrisation."""
+    return module._parameters.get(name)
+
+
+def wrapped(module: torch.nn.Module) -> torch.nn.Module | None:
+    """The module inside, if this is a wrapper of FSDP1, checkpointing or torch.compile."""
+    for name in _WRAPPED:
+        if name in module._modules:
+            return module._modules[name]
+    return None
+
+
 def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
-    """The module inside any wrappers of FSDP1, activation checkpointing and torch.compile."""
-    for name in ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod"):
-        if (inner := module._modules.get(name)) is not None:
-            return unwrapped(inner)
-    return module
+    """The module inside all such wrappers."""
+    inner = wrapped(module)
+    return module if inner is None else unwrapped(inner)
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

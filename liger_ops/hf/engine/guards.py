@@ -1,6 +1,7 @@
 """Checks made on every call, since hooks, adapters and sharding can arrive after the patch."""
 
 import sys
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -13,14 +14,16 @@ from torch_library_defs.core.torch_internals import COMPOSABLE_PACKAGE, has_hook
 
 # The names and values of some of a module's attributes.
 Settings = tuple[tuple[str, Any], ...]
+# The value of a setting that is a method, which the instance must not override.
+INHERITED = "<the class's method>"
 
-# The packages whose hooks only place weights or record outputs, and take tensors of any shape.
-HARMLESS_HOOKS = (
-    "torch.distributed.fsdp",
-    COMPOSABLE_PACKAGE,
-    "deepspeed.runtime.zero",
-    "transformers.utils.output_capturing",
+# The packages whose hooks only put weights in place. DeepSpeed wraps some of its hooks in `nvtx`.
+PLACING_HOOKS = (
+    *("torch.distributed.fsdp", COMPOSABLE_PACKAGE),
+    *("deepspeed.runtime.zero", "deepspeed.runtime.engine", "deepspeed.utils.nvtx"),
 )
+# These also take tensors of any shape, but need the module to be called.
+HARMLESS_HOOKS = (*PLACING_HOOKS, "transformers.utils.output_capturing")
 
 
 def plain_floats(*tensors: Any) -> bool:
@@ -64,21 +67,29 @@ def sharded_alike(
     return has_rules()
 
 
-def settings_unchanged(module: nn.Module, probed: Settings) -> bool:
-    """Whether the attributes still have the values that they had when the module was probed."""
-    for name, value in probed:  # noqa: SIM110  (a generator would slow every call)
-        if getattr(module, name, None) != value:
-            return False
-    return True
+def changed_setting(module: nn.Module, probed: Settings) -> str:
+    """Says which attribute no longer has the value that it was probed with. Empty if none."""
+    for name, value in probed:
+        if value == INHERITED:
+            is_same = name not in module.__dict__
+        else:
+            now = getattr(module, name, None)
+            is_same = not isinstance(now, Tensor) and now == value
+        if not is_same:
+            return f"{type(module).__name__}.{name} has changed; call patch again"
+    return ""
+
+
+def _is_class_forward(module: nn.Module, forward: Any) -> bool:
+    return isinstance(forward, MethodType) and forward.__func__ is type(module).forward
 
 
 def forward_is_replaced(module: nn.Module) -> bool:
     """Whether the instance has a `forward` of its own that is not simply its class's."""
-    if "forward" not in module.__dict__:
-        return False
     # Removing an accelerate hook leaves the class's forward bound on the instance.
-    own = module.__dict__["forward"]
-    return not (isinstance(own, MethodType) and own.__func__ is type(module).forward)
+    return "forward" in module.__dict__ and not _is_class_forward(
+        module, module.__dict__["forward"]
+    )
 
 
 def can_bypass(module: nn.Module) -> bool:
@@ -98,7 +109,12 @@ def only_hooked_by(module: nn.Module, packages: tuple[str, ...]) -> bool:
             return False
     if not forward_is_replaced(module):
         return True
-    return type(module.__dict__.get("_hf_hook")).__name__ == "AlignDevicesHook"
+    attributes = module.__dict__
+    return (
+        type(attributes.get("_hf_hook")).__name__ == "AlignDevicesHook"
+        and isinstance(attributes["forward"], partial)
+        and _is_class_forward(module, attributes.get("_old_forward"))
+    )
 
 
 def compiling() -> bool:

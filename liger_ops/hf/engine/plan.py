@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
-from .class_swap import stock_class
+from .class_swap import Edits, shared_edits, stock_class
 from .source import Method, SourceUnavailableError
 
 # Methods that these packages define are never edited.
@@ -67,18 +67,18 @@ class Plan:
         self.findings.append(Finding(kind, False, reason))
 
     def add_members(self, key: Hashable, make: Callable[[], dict[str, Any]]) -> None:
-        """Adds `make()` to the patched class. Equal keys must stand for equal members."""
+        """Adds `make()` to the module's edits. Equal keys must stand for equal members."""
         self._members[key] = make
 
     def add_marker(self, name: str) -> None:
-        """Gives the patched class an attribute of this name, which other code can test for."""
+        """Adds a member of this name, which other code can test for with `class_swap.member`."""
         self.add_members(name, lambda: {name: True})
 
     def has_marker(self, name: str) -> bool:
         return name in self._members
 
     def wrap_forward(self, wrapper: Callable[[Any], Any]) -> None:
-        """The patched class gets `wrapper(forward)`, where `forward` has all other changes."""
+        """The module gets `wrapper(forward)`, where `forward` has all other changes."""
         self._wrappers.append(wrapper)
 
     def method(self, name: str) -> Method | None:
@@ -97,13 +97,16 @@ class Plan:
     def _edited(self) -> dict[str, Method]:
         return {name: method for name, method in self._methods.items() if method and method.edited}
 
-    def key(self) -> tuple[Hashable, ...]:
-        """Modules of one class with equal keys share a patched class. Empty if nothing changes."""
-        edits = ((name, method.key()) for name, method in self._edited().items())
-        return (*self._members, *edits, *self._wrappers, *([self.mixin] if self.mixin else []))
+    def edits(self) -> Edits | None:
+        """The module's new methods and markers; None if nothing changes."""
+        methods = ((name, method.key()) for name, method in self._edited().items())
+        key = (*self._members, *methods, *self._wrappers)
+        kinds = " and ".join(
+            sorted({kind for kind, is_replaced, _ in self.findings if is_replaced})
+        )
+        return shared_edits(self.stock, key, self._build, kinds) if key else None
 
-    def members(self) -> dict[str, Any]:
-        """Builds the methods and attributes of the patched class."""
+    def _build(self) -> dict[str, Any]:
         members: dict[str, Any] = {name: method.build() for name, method in self._edited().items()}
         for make in self._members.values():
             members |= make()

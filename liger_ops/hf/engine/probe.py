@@ -3,22 +3,22 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torch_library_defs.core.op import as_tuple
+from torch_library_defs.core.torch_internals import own_parameters
 
-from .guards import Settings
+from .bindings import Reach, is_immutable
+from .guards import INHERITED, Settings
 
 _TOLERANCE = 2e-5
 
 
-def settings_of(module: nn.Module, *excluded: str) -> Settings:
-    """The public strings and numbers that a probe depends on, such as nn.GELU's `approximate`."""
+def plain_attributes(module: nn.Module, *excluded: str) -> Settings:
+    """The module's public strings and numbers."""
     return tuple(
         (name, value)
         for name, value in vars(module).items()
@@ -26,6 +26,27 @@ def settings_of(module: nn.Module, *excluded: str) -> Settings:
         and name not in ("training", *excluded)
         and not name.startswith("_")
     )
+
+
+def settings_of(module: nn.Module, cls: type, code: Reach, *excluded: str) -> Settings | None:
+    """The attributes that the code may read, such as nn.GELU's `approximate`.
+
+    None if its result could depend on something that cannot be checked in each call.
+    """
+    settings: list[tuple[str, Any]] = []
+    for name in sorted(code.words - {"training", "forward", *excluded}):
+        if name not in vars(module) and name not in own_parameters(module):
+            if hasattr(nn.Module, name) or not hasattr(cls, name):
+                continue
+            if callable(getattr(cls, name)):
+                settings.append((name, INHERITED))
+                continue
+        value = getattr(module, name, None)
+        if is_immutable(value):
+            settings.append((name, value))
+        elif code.foreign or callable(getattr(cls, name, None)):
+            return None
+    return tuple(settings) if code.is_pure else None
 
 
 @contextlib.contextmanager
@@ -90,11 +111,3 @@ def agree(
     """Whether results and gradients match, each to within `tolerance` of its largest element."""
     first, second = (attempt(_values_and_gradients, side, inputs) for side in (stock, ours))
     return same_results(first, second, tolerance)
-
-
-def is_third_party(function: Any) -> bool:
-    """Whether it is a partial, or a function that neither transformers nor torch defines."""
-    if not isinstance(function, FunctionType):
-        return isinstance(function, partial)
-    # `__module__` would mislead, since `functools.wraps` copies it from the wrapped function.
-    return not function.__globals__["__name__"].startswith(("transformers.", "torch."))

@@ -132,7 +132,7 @@ class Method:
     """One module's own copy of a method's syntax tree.
 
     Rules search the tree many times, so the list of its nodes is kept between edits. Change the
-    tree only through `replace`, `insert` and `add_keyword`, which drop that list.
+    tree only through this class's methods, which drop that list.
     """
 
     def __init__(self, function: Any, module: nn.Module) -> None:
@@ -144,11 +144,16 @@ class Method:
         self.kwargs_name = self.tree.args.kwarg and self.tree.args.kwarg.arg
         # The values that the edits refer to, by the name of their closure variable.
         self._bound: dict[str, Hashable] = {}
+        self._added_parameters: list[str] = []
         self._walked: list[Any] | None = None
 
     @property
     def edited(self) -> bool:
         return bool(self._bound)
+
+    @property
+    def decorators(self) -> list[FunctionType]:
+        return self._chain[:-1]
 
     def key(self) -> Hashable:
         """Equal for two copies of one method if they were edited in the same way."""
@@ -200,6 +205,13 @@ class Method:
         call.keywords.append(keyword)
         self._walked = None
 
+    def add_parameter(self, name: str) -> None:
+        """Gives the method a keyword-only parameter whose default is None."""
+        self.tree.args.kwonlyargs.append(ast.arg(name))
+        self.tree.args.kw_defaults.append(None)
+        self._added_parameters.append(name)
+        self._walked = None
+
     def _all_nodes(self) -> list[Any]:
         if self._walked is None:
             self._walked = walk(self.tree)
@@ -232,6 +244,8 @@ class Method:
         cells |= {name: CellType(value) for name, value in self._bound.items()}
         code = _compile(self.tree, cells, stock)
         built = _copy(self.function, code, (cells[name] for name in code.co_freevars))
+        added = dict.fromkeys(self._added_parameters)
+        built.__kwdefaults__ = {**(built.__kwdefaults__ or {}), **added} or None
         for wrapper, inner in reversed(list(pairwise(self._chain))):
             closure = [
                 CellType(built) if _holds(c, inner) else c for c in wrapper.__closure__ or ()

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from torch_library_defs.core.torch_internals import (
     COMPILED_CALL,
+    FLAT_PARAMETER,
     own_buffers,
     own_modules,
     own_parameters,
@@ -24,6 +25,7 @@ from torch_library_defs.core.torch_internals import (
 
 from . import guards, probe
 from .class_swap import stock_class
+from .weights import full_shape, own_weights
 
 # A twin's sliding window and attention chunks shrink to this, so that a few tokens show them.
 TWIN_WINDOW = 3
@@ -32,7 +34,10 @@ _LARGEST_DENSE = 2**15
 # Before a product with a large weight, the input's channels are summed down to this many.
 _FOLDED_CHANNELS = 16
 # Instance attributes that start like this belong to wrappers and patches, which a twin lacks.
-_NOT_COPIED = ("forward", "_old_forward", "_hf_hook", COMPILED_CALL, "_liger")
+_NOT_COPIED = (
+    *("forward", "_old_forward", "_original_forward", "_hf_hook", "_liger"),
+    *(COMPILED_CALL, FLAT_PARAMETER),
+)
 _SWITCHED_OFF = ("gradient_checkpointing", "_output_capturing_hooks_installed")
 
 
@@ -46,9 +51,7 @@ def _random_weight(shape: Any) -> Tensor:
     return (probe.sample(sum(shape)) * _FOLDED_CHANNELS**-0.5).as_strided(shape, [1] * len(shape))
 
 
-def _stand_in(tensor: Tensor) -> Tensor:
-    # ZeRO-3 empties a parameter and keeps its shape in this attribute.
-    shape = getattr(tensor, "ds_shape", tensor.shape)
+def _stand_in(tensor: Tensor, shape: torch.Size) -> Tensor:
     if tensor.is_floating_point():
         return _random_weight(shape)
     if type(tensor) is Tensor and not tensor.is_meta:
@@ -78,8 +81,8 @@ class Twins:
         return self.pairs[module]
 
     def _build(self, module: Any) -> None:
-        is_linear = isinstance(module, nn.Linear)
-        if is_linear and not (guards.plain_floats(module.weight) and module.weight.dim() == 2):
+        weights = own_weights(module)
+        if isinstance(module, nn.Linear) and not guards.plain_floats(module.weight):
             # A quantised or sharded layer is still a linear map, so a plain one stands in.
             twin = nn.Linear(module.in_features, module.out_features, False, device="meta")
             own_parameters(twin)["weight"] = _random_weight(twin.weight.shape)
@@ -87,10 +90,16 @@ class Twins:
             return
         twin = self.pairs[module] = object.__new__(stock_class(module))
         nn.Module.__init__(twin)
-        for members in (own_parameters, own_buffers, own_modules):
+        own_parameters(twin).update(
+            {k: None for k, x in own_parameters(module).items() if x is None}
+        )
+        for name, tensor in weights.items():
+            place = own_parameters(twin) if name in own_parameters(module) else vars(twin)
+            place[name] = _stand_in(tensor, full_shape(module, name, tensor))
+        for members in (own_buffers, own_modules):
             members(twin).update({key: self._copy(x) for key, x in members(module).items()})
         for name, value in vars(module).items():
-            if name not in vars(twin) and not name.startswith(_NOT_COPIED):
+            if name not in vars(twin) and name not in weights and not name.startswith(_NOT_COPIED):
                 vars(twin)[name] = False if name in _SWITCHED_OFF else self._copy(value)
         if type(vars(twin).get("chunk_size")) is int:
             vars(twin)["chunk_size"] = TWIN_WINDOW
@@ -101,7 +110,7 @@ class Twins:
         if isinstance(value, nn.Module):
             return self.of(value)
         if isinstance(value, Tensor):
-            return _stand_in(value)
+            return _stand_in(value, value.shape)
         if isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
             return MethodType(value.__func__, self.of(value.__self__))
         if isinstance(value, PreTrainedConfig):
@@ -117,7 +126,9 @@ def repeated_layers(layers: list[nn.Module], layer_types: Any) -> Iterator[nn.Mo
     """The layers that a probe can skip: all but the last that are built like two earlier ones."""
     seen: list[Any] = []
     for index, layer in enumerate(layers[:-1]):
-        parts = [(type(part), probe.settings_of(part, "layer_idx")) for part in layer.modules()]
+        parts = [
+            (type(part), probe.plain_attributes(part, "layer_idx")) for part in layer.modules()
+        ]
         outline = (layer_types[index] if layer_types and index < len(layer_types) else None, parts)
         if seen.count(outline) >= 2:
             yield layer

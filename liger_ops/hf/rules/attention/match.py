@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch_library_defs import blockwise_attention
 from torch_library_defs.blockwise_attention import Attention
 
-from ...engine import probe
+from ...engine import bindings, probe
 from ...engine.plan import Plan
 from .runtime import TAKES_DOCUMENT_MASK, AttentionForm, MaskInputs, attend, dense_mask
 
@@ -62,9 +62,10 @@ def recognise(call: AttentionCall, additive_dtype: torch.dtype | None) -> Attent
     """The form of the call's function, or the reason why the op cannot replace it."""
     if call.options.get("softcap") is not None:
         return "its attention has a softcap"
-    is_models_own = getattr(call.function, "__module__", None) == type(call.module).__module__
-    if probe.is_third_party(call.function) and not is_models_own:
-        return "its attention function has been replaced"
+    code, home = bindings.reach(call.function), type(call.module).__module__
+    for name, function in (("its attention function", call.function), *code.foreign):
+        if bindings.is_foreign(function) and (bindings.module_of(function) != home or code.stores):
+            return bindings.replaced(name, function)
     parameters = list(inspect.signature(call.function).parameters.values())[_POSITIONAL_COUNT:]
     unknown = {p.name for p in parameters if p.kind is not p.VAR_KEYWORD} - _UNDERSTOOD
     if given := sorted(name for name in unknown if call.options.get(name) is not None):

@@ -15,9 +15,9 @@ from torch_library_defs.core.data_dependent import find_runs, true_indices
 from torch_library_defs.core.precision import product_dtype
 from torch_library_defs.core.torch_internals import constant_while_tracing
 
-from ...engine import guards
+from ...engine import fallback, guards
 
-# Marks the class of a module whose attention can take a `DocumentMask`.
+# Marks a module whose attention can take a `DocumentMask`.
 TAKES_DOCUMENT_MASK = "_liger_takes_document_mask"
 
 
@@ -62,6 +62,8 @@ class DocumentMask(NamedTuple):
     # These two are None if the stock attention is to run.
     form: AttentionForm | None
     layout: VarlenLayout | None
+    # Whether to warn if the stock attention has to run although there is a form.
+    warns: bool = False
 
 
 def layout_of_whole_rows(batch_size: int, length: int, device: torch.device) -> VarlenLayout:
@@ -131,24 +133,30 @@ def _op_is_faster(device: torch.device, dtype: torch.dtype, head_size: int) -> b
     )
 
 
-def _op_can_run(
-    function: Any, mask: DocumentMask, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]
-) -> bool:
-    form, layout = mask.form, mask.layout
-    if form is None or layout is None or function is not form.function or options.get("dropout"):
-        return False
+def _why_not_op(
+    function: Any, module: Any, mask: DocumentMask, qkv: Any, options: dict[str, Any]
+) -> str:
+    form, layout, (q, k, v) = mask.form, mask.layout, qkv
+    assert form is not None and layout is not None
+    if function is not form.function or not getattr(module, "is_causal", True):
+        return "a layer's attention has been changed; call patch again"
     # Padding is also fully masked once the window has moved past the row's last real token.
     may_be_fully_masked = layout.fully_masked is not None or (
         layout.padding is not None and mask.window is not None
     )
     if may_be_fully_masked and not form.zeroes_fully_masked:
-        return False
-    for name in form.other_options:
-        if options.get(name) is not None:
-            return False
-    if not guards.plain_floats(q, k, v, options.get("s_aux")):
-        return False
-    return _op_is_faster(q.device, product_dtype(v), int(q.shape[-1]))
+        return (
+            "eager attention gives padding that sees no key the mean of its row; "
+            "use sdpa, or remove the padding"
+        )
+    for name in ("dropout", *form.other_options):
+        if options.get(name) is not None and (name != "dropout" or options[name]):
+            return f"the attention function is given {name}; leave that out"
+    if reason := fallback.unsupported(q, k, v, options.get("s_aux")):
+        return reason
+    if not _op_is_faster(q.device, product_dtype(v), int(q.shape[-1])):
+        return "there is no fused kernel for this device and head size; pass attention=False"
+    return ""
 
 
 def _run_op(
@@ -176,10 +184,14 @@ def attend(
     """Takes the place of `attention_interface(module, q, k, v, mask, ...)`."""
     if not isinstance(mask, DocumentMask):
         return function(module, q, k, v, mask, **options)
-    inputs, window, kept, form, layout = mask
-    if form is not None and layout is not None and _op_can_run(function, mask, q, k, v, options):
-        sinks = options.get("s_aux") if form.has_sinks else None
-        return _run_op((q, k, v), layout, window, options.get("scaling"), sinks), None
+    inputs, window, kept, form, layout, warns = mask
+    if form is not None and layout is not None:
+        reason = _why_not_op(function, module, mask, (q, k, v), options)
+        if not reason:
+            sinks = options.get("s_aux") if form.has_sinks else None
+            return _run_op((q, k, v), layout, window, options.get("scaling"), sinks), None
+        if warns:
+            fallback.warn("attention", reason)
     # The stock function needs the dense mask after all, and any padding put back.
     real = inputs.real
     if kept is None or real is None:

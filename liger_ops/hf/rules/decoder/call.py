@@ -11,24 +11,20 @@ from torch_library_defs.core.data_dependent import true_indices
 from torch_library_defs.core.precision import product_dtype
 from torch_library_defs.core.torch_internals import needs_static_shapes
 
-from ...engine import guards
+from ...engine import fallback, guards
 from ..attention import runtime as attention
 from ..attention.runtime import AttentionForm, DocumentMask, MaskInputs, VarlenLayout
 
 # The keyword under which a decoder's edited `forward` gets its `DecoderCall`.
 CALL_KEYWORD = "liger_call"
-# The two names that transformers gives to the argument that holds the KV cache.
-CACHE_ARGUMENTS = ("past_key_values", "cache")
-_MASK_ARGUMENTS = (
-    "config",
-    "inputs_embeds",
-    "attention_mask",
-    "position_ids",
-    "layer_idx",
-    *CACHE_ARGUMENTS,
-)
+# The arguments of a mask function that are understood, besides a cache under any name.
+_MASK_ARGUMENTS = ("config", "inputs_embeds", "attention_mask", "position_ids", "layer_idx")
 # The masks are made before any head is seen, so the choice of kernel assumes this size.
 _USUAL_HEAD_SIZE = 64
+_UNUSUAL_MASK = (
+    "the call has a custom mask or a filled cache; pass a [batch, length] mask or position_ids"
+)
+_STATIC_SHAPES = "CUDA graphs and exports need fixed shapes; compile in the default mode"
 
 
 class MaskFunction(NamedTuple):
@@ -53,6 +49,8 @@ class Permissions(NamedTuple):
     fully_masked_reads_row: bool = True
     # Whether the layers go without the cache that the config, and not the caller, asked for.
     drops_cache: bool = False
+    # The kinds that the report promised for such a call, each with the reason if it cannot be kept.
+    promised: tuple[tuple[str, str], ...] = ()
 
 
 class _PendingMask(NamedTuple):
@@ -68,14 +66,16 @@ def is_cache(value: Any) -> bool:
 
 
 def _cache_in(arguments: dict[str, Any]) -> Any:
-    cache = arguments.get("past_key_values")
-    return arguments.get("cache") if cache is None else cache
+    for name, value in arguments.items():
+        if name not in _MASK_ARGUMENTS and is_cache(value):
+            return value
+    return None
 
 
 def _is_ordinary_causal_mask(arguments: dict[str, Any]) -> bool:
     """Whether the mask depends on nothing but padding and positions."""
     for name, value in arguments.items():
-        if value is not None and name not in _MASK_ARGUMENTS:
+        if value is not None and name not in _MASK_ARGUMENTS and not is_cache(value):
             return False
     cache, embeds = _cache_in(arguments), arguments.get("inputs_embeds")
     if cache is not None and (type(cache).__name__ != "DynamicCache" or cache.get_seq_length()):
@@ -137,9 +137,11 @@ class DecoderCall:
 
     def _can_replace_mask(self, arguments: dict[str, Any]) -> bool:
         if self._arguments:
-            for name in ("attention_mask", "position_ids", *CACHE_ARGUMENTS):
+            for name in ("attention_mask", "position_ids"):
                 if arguments.get(name) is not self._arguments.get(name):
                     return False
+            if _cache_in(arguments) is not _cache_in(self._arguments):
+                return False
         return _is_ordinary_causal_mask(arguments)
 
     def _checks_for_plain_batch(self, embeds: Tensor) -> bool:
@@ -153,12 +155,20 @@ class DecoderCall:
         fused = has_flash_attention(embeds.device, product_dtype(embeds), _USUAL_HEAD_SIZE)
         return self.permissions.form is None or not fused
 
+    def _warn(self, kinds: tuple[str, ...], cause: str = "") -> None:
+        """Warns for those of the kinds that were promised, and that have a cause not to run."""
+        for kind, reason in self.permissions.promised:
+            if kind in kinds and (reason or cause):
+                fallback.warn(kind, reason or cause)
+
     def mask(self, create: Any, default_positions: bool, /, **arguments: Any) -> Any:
         """Takes the place of `create(**arguments)`."""
         permissions = self.permissions
         is_probed, window = self._window_of(create, arguments.get("config"))
         if not (is_probed and self._can_replace_mask(arguments)):
             self.may_unpad = False
+            self._warn(("attention", "unpad"), _UNUSUAL_MASK)
+            self._warn(("causal_path",))
             return create(**arguments)
         embeds = arguments["inputs_embeds"]
         if self.inputs is None:
@@ -171,11 +181,14 @@ class DecoderCall:
             compiling = guards.compiling()
             sees_all = window is None or (not compiling and embeds.shape[1] < window)
             if sees_all and inputs.additive_dtype is None:
+                self._warn(("causal_path",))
                 # SDPA needs no mask then. Under torch.compile, transformers cannot see that.
                 return None if compiling and permissions.causal_path else create(**arguments)
         elif needs_static_shapes(embeds):
             self.may_unpad = False
+            self._warn(("attention", "unpad"), _STATIC_SHAPES)
             return create(**arguments)
+        self._warn(("attention",) if inputs.real is None else ("attention", "unpad"))
         self._has_window = self._has_window or bool(window)
         if self.may_unpad and inputs.real is not None:
             return _PendingMask(window)
@@ -192,7 +205,8 @@ class DecoderCall:
                 self._layout = attention.layout_of_whole_rows(batch_size, length, embeds.device)
             else:
                 self._layout = attention.find_layout(inputs, self.kept)
-        return DocumentMask(inputs, window, self.kept, form, self._layout)
+        warns = ("attention", "") in self.permissions.promised
+        return DocumentMask(inputs, window, self.kept, form, self._layout, warns)
 
     def _tokens_to_keep(self, real: Tensor) -> Tensor:
         has_target = self.permissions.has_target

@@ -2,23 +2,22 @@
 
 import inspect
 import itertools
-from types import FunctionType
 from typing import Any
 
 import torch
 
-from ...engine import probe
+from ...engine import bindings, probe
 from ...engine.twin import TWIN_WINDOW
 from ..attention.runtime import MaskInputs, dense_mask
-from .call import CACHE_ARGUMENTS, MaskFunction, read_mask_inputs
+from .call import MaskFunction, read_mask_inputs
 
 
-def mask_internals(implementation: str) -> tuple[Any, ...]:
-    """All that a mask function may call, any of which can be rebound."""
+def mask_builder(implementation: str) -> Any:
+    """The function that transformers' mask functions look up for this kind of attention."""
     from transformers import masking_utils
 
     registry = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
-    return *vars(masking_utils).values(), registry.get(implementation)
+    return registry[implementation] if implementation in ("sdpa", "eager") else None
 
 
 def _builds_our_mask(create: Any, config: Any, window: int | None) -> bool:
@@ -28,8 +27,8 @@ def _builds_our_mask(create: Any, config: Any, window: int | None) -> bool:
     mask = torch.tensor([[0, 0, 1, 1, 1, 1, 1, 0], [1, 1, 0, 1, 1, 1, 0, 0]])
     packed = torch.tensor([[0, 1, 0, 1, 2, 3, 4, 0], [5, 6, 7, 8, 9, 11, 12, 12]])
     batch_size, length = mask.shape
-    parameters = inspect.signature(create).parameters
-    cache_name = next(name for name in reversed(CACHE_ARGUMENTS) if name in parameters)
+    parameters = inspect.signature(create).parameters.values()
+    cache_name = next(each.name for each in parameters if "Cache" in str(each.annotation))
     for given, positions, cached in itertools.product((mask, None), (packed, None), (False, True)):
         arguments = {
             "config": config,
@@ -50,8 +49,8 @@ def _builds_our_mask(create: Any, config: Any, window: int | None) -> bool:
 
 def recognise(create: Any, twin_config: Any) -> MaskFunction | None:
     """None unless `create` is transformers' own code and builds a causal or sliding mask."""
-    code = (create, *mask_internals(twin_config._attn_implementation))
-    if not isinstance(create, FunctionType) or any(map(probe.is_third_party, code)):
+    roots = (create, mask_builder(twin_config._attn_implementation))
+    if any(map(bindings.is_foreign, roots)) or bindings.reach(*roots).foreign:
         return None
     for window in (None, TWIN_WINDOW):
         try:

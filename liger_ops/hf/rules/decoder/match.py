@@ -1,5 +1,7 @@
 """Plans the edits of a decoder, and reports what its probe allows."""
 
+import weakref
+
 from torch import nn
 
 from ...engine.plan import Plan
@@ -38,15 +40,20 @@ def probe_and_report(
     plan: Plan, plans: dict[nn.Module, Plan], why_callers_need_padding: str | None
 ) -> None:
     """Probes a decoder as it will be once the plans are applied, and adds the findings."""
-    verdict = plan.runtime_state.probe(
-        lambda module: module in plans and plans[module].has_marker(TAKES_DOCUMENT_MASK)
-    )
+    monitor = plan.runtime_state
+
+    def takes_document_mask(module: nn.Module) -> bool:
+        return module in plans and plans[module].has_marker(TAKES_DOCUMENT_MASK)
+
+    verdict = monitor.probe(takes_document_mask)
+    monitor.scan(takes_document_mask)
 
     def report(kind: str, reason: str | None, detail: str) -> None:
         if plan.options[kind] and reason:
             plan.report_left(kind, reason)
         elif plan.options[kind]:
             plan.report_replaced(kind, detail)
+            monitor.listed += (kind,)
 
     # This is never reported as left, because eager attention has no causal path to lose.
     if verdict.why_not_causal_path is None:
@@ -54,12 +61,17 @@ def probe_and_report(
     dropout = "in training its attention has dropout" if verdict.has_dropout else None
     report(
         "attention",
-        verdict.why_not_attention or dropout,
+        verdict.why_not_attention or dropout or monitor.hook_on_mask,
         "varlen_attention; a custom mask or a filled cache runs the stock attention",
     )
     when = "" if plan.options["unpad"] == "always" else ", when the head is fused"
-    reason = verdict.why_not_unpad or why_callers_need_padding
+    reason = verdict.why_not_unpad or why_callers_need_padding or monitor.hook_on_tokens
     report("unpad", reason, f"no padding in the layers{when}")
+
+
+def expect_requests(plan: Plan, fused_model: nn.Module | None) -> None:
+    """Has the decoder warn if it is trained without that model, whose head is then not run."""
+    plan.runtime_state.fused_model = fused_model and weakref.ref(fused_model)
 
 
 def start_monitoring(plan: Plan) -> None:

@@ -6,15 +6,16 @@ for itself shows as a result or a gradient that changes when the rows are laid e
 
 from collections.abc import Callable
 from functools import partial
+from logging import Logger
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from torch_library_defs.core.torch_internals import without_dispatch_modes
+from torch_library_defs.core.torch_internals import own_parameters, without_dispatch_modes
 
-from ...engine import probe
-from ...engine.class_swap import patched_class
+from ...engine import bindings, probe
+from ...engine.class_swap import patched_class, set_class
 from ...engine.plan import Plan
 from ...engine.twin import TwinMode, Twins, repeated_layers
 from ..attention import match as attention
@@ -30,6 +31,9 @@ _ATTENTION_MASK = [[1] * 11, [1] * 5 + [0] * 6, [0] * 2 + [1] * 8 + [0]]
 _LENGTH = len(_ATTENTION_MASK[0])
 # The attribute under which a twin's attention module keeps its latest `AttentionCall`.
 _RECORDED = "_liger_attention_call"
+# So many elements of a buffer are enough to see that a run has changed it.
+_COMPARED = 2**12
+_NEEDS_MASK = "its layers compute something else when they get no mask"
 
 ModuleTest = Callable[[nn.Module], bool]
 
@@ -43,6 +47,8 @@ class Verdict(NamedTuple):
     mask_functions: tuple[MaskFunction, ...] = ()
     form: AttentionForm | None = None
     has_dropout: bool = False
+    # The key of the bindings of the mask and attention functions, which may not be called at all.
+    bypassed: str = bindings.reach().key
 
 
 def _refuse_all(reason: str) -> Verdict:
@@ -57,6 +63,12 @@ def _record_and_attend(
     return attend(function, module, q, k, v, mask, **options)
 
 
+def _items(value: Any) -> Any:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, (list, tuple)) else (value,)
+
+
 class _DecoderTwin:
     """A decoder's twin, and its runs on one padded batch."""
 
@@ -67,7 +79,7 @@ class _DecoderTwin:
         self.ids = torch.randint(3, 40, self.real.shape)
         self.mode, self.counts_positions = TwinMode(), False
         self._latest_output: Any = None
-        layers = list(getattr(self.decoder, layers_name)) if layers_name else []
+        layers = self._layers = list(getattr(self.decoder, layers_name)) if layers_name else []
         skipped = set(repeated_layers(layers, getattr(self.decoder.config, "layer_types", None)))
         for layer in layers:
             vars(layer)["forward"] = partial(self._run_layer, None if layer in skipped else layer)
@@ -81,6 +93,14 @@ class _DecoderTwin:
             self.counts_positions |= _LENGTH in self.mode.arange_lengths
         return self._latest_output
 
+    def remembered(self) -> list[Tensor]:
+        """Copies of the small tensors, other than parameters, that the layers' modules hold."""
+        values = []
+        for module in (module for layer in self._layers for module in layer.modules()):
+            values += [x for x in vars(module).values() if x is not own_parameters(module)]
+        held = [x for value in values for x in _items(value) if isinstance(x, Tensor)]
+        return [x.detach().flatten()[:_COMPARED].clone() for x in held if x.is_contiguous()]
+
     def edit(self, takes_document_mask: ModuleTest) -> None:
         """Makes the same edits to the decoder and its attention as `patch` does, and no others."""
         for module, twin in self.twins.pairs.items():
@@ -89,8 +109,8 @@ class _DecoderTwin:
                 attention.add_to(plan, _record_and_attend)
             if twin is self.decoder and (source := find_decoder(plan)):
                 edit_decoder(source)
-            if key := plan.key():
-                twin.__class__ = patched_class(plan.stock, key, plan.members)
+            if edits := plan.edits():
+                set_class(twin, patched_class(plan.stock), edits=edits)
 
     def run(self, call: DecoderCall | None = None, padded: bool = True) -> list[Tensor]:
         """The outputs at real tokens, last hidden state first, and the embeddings' gradient.
@@ -144,12 +164,17 @@ def _common_form(calls: list[AttentionCall], config: Any) -> AttentionForm | str
     return max(forms, key=lambda form: form.has_sinks)._replace(zeroes_fully_masked=zeroes)
 
 
+def _is_causal(call: AttentionCall) -> bool:
+    """Whether SDPA would be causal without a mask, which a twin's narrow window can hide."""
+    return call.options.get("is_causal") is not False and getattr(call.module, "is_causal", True)
+
+
 def _probe_twin(
     decoder: Any, mask_creators: list[Any], layers_name: str | None, takes_document_mask: ModuleTest
 ) -> Verdict:
     try:
         twin = _DecoderTwin(decoder, layers_name)
-        stock = twin.run()
+        before, stock, after = twin.remembered(), twin.run(), twin.remembered()
     except Exception as error:
         cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
         return _refuse_all(f"it could not be probed on the CPU ({cause})")
@@ -159,10 +184,10 @@ def _probe_twin(
     if not masks:
         return _refuse_all("its mask is not transformers' causal one")
 
-    # The causal path is safe if the full first row gives the same last state without a mask.
+    # transformers drops a mask that hides nothing, and we may not, so that must make no difference.
     unmasked, stock_first_row = twin.attempt(padded=False), stock[0][:_LENGTH]
-    needs_mask = not (unmasked and probe.same_results([unmasked[0]], [stock_first_row]))
-    why_not_causal_path = "it needs its mask" if needs_mask else None
+    if not (unmasked and probe.same_results([unmasked[0]], [stock_first_row])):
+        return _refuse_all(_NEEDS_MASK)
 
     # This form matches no function, so the layers get a `DocumentMask` and run the stock attention.
     no_op_form = AttentionForm(None, has_sinks=False, zeroes_fully_masked=False, other_options=())
@@ -174,24 +199,32 @@ def _probe_twin(
         return _refuse_all("it asks transformers for a mask with options of its own")
     if not (calls and probe.same_results(edited, stock)):
         reason = "its layers do more with the mask than pass it to an attention function"
-        return Verdict(why_not_causal_path, reason, reason, masks)
+        return Verdict(None, reason, reason, masks)
+    if not all(map(_is_causal, calls)):
+        return _refuse_all(_NEEDS_MASK)
 
     why_not_unpad, unpadded = None, DecoderCall(permissions._replace(unpad=True))
     if layers_name is None:
         why_not_unpad = "its forward has no plain loop over its layers"
     elif counts_positions:
         why_not_unpad = "its layers count positions for themselves"
+    elif len(before) != len(after) or not all(map(torch.equal, before, after)):
+        why_not_unpad = "its layers keep records of the tokens that they see"
     elif not probe.same_results(twin.attempt(unpadded), stock) or unpadded.kept is None:
         why_not_unpad = "its layers mix tokens in another way than causal attention"
 
     form, has_dropout = _common_form(calls, config), any(c.options.get("dropout") for c in calls)
     if isinstance(form, str):
-        return Verdict(why_not_causal_path, form, why_not_unpad, masks)
-    return Verdict(why_not_causal_path, None, why_not_unpad, masks, form, has_dropout)
+        return Verdict(None, form, why_not_unpad, masks)
+    return Verdict(None, None, why_not_unpad, masks, form, has_dropout)
 
 
 def probe_decoder(
-    decoder: Any, mask_creators: list[Any], layers_name: str | None, takes_document_mask: ModuleTest
+    decoder: Any,
+    code: bindings.Reach,
+    mask_creators: list[Any],
+    layers_name: str | None,
+    takes_document_mask: ModuleTest,
 ) -> Verdict:
     """`takes_document_mask` picks out the modules whose attention call is, or will be, edited."""
     implementation = decoder.config._attn_implementation
@@ -199,8 +232,14 @@ def probe_decoder(
         return _refuse_all(f"its attention is {implementation}, not sdpa or eager")
     if not getattr(decoder.config, "is_causal", True):
         return _refuse_all("its attention is not causal")
+    # A twin shares these with the real decoder, so a probe could both miss and corrupt them.
+    if any(bindings.is_foreign(x) and not isinstance(x, Logger) for x in code.state):
+        return _refuse_all("its code uses a global list or object, which may record its tokens")
     with without_dispatch_modes(), probe.probing():
         verdict = _probe_twin(decoder, mask_creators, layers_name, takes_document_mask)
+    attention_function = verdict.form and verdict.form.function
+    bypassed = (*mask_creators, mask_probe.mask_builder(implementation), attention_function)
+    verdict = verdict._replace(bypassed=bindings.reach(*bypassed).key)
     if implementation == "eager":
         return verdict._replace(why_not_causal_path="its attention is eager, not sdpa")
     return verdict

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-# The keyword that carries an `OutputRequest`, and the marker of a class whose `forward` takes it.
+# The keyword that carries an `OutputRequest`, and the marker of a module whose `forward` takes it.
 REQUEST_KEYWORD = "liger_request"
 TAKES_REQUEST = "_liger_takes_request"
 
@@ -12,7 +12,8 @@ class OutputRequest:
         self.returns_logits = returns_logits
         # Whether the model ignores the router logits of padded positions.
         self.masks_router_logits = masks_router_logits
-        self.needs_every_token = False
+        # The reason why the padding has to stay, if there is one.
+        self.why_every_token = ""
         # True at the positions that the loss reads.
         self.has_target: Tensor | None = None
         # If the decoder removes the padding, it puts its mask of the real tokens here.

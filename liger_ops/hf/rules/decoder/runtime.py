@@ -5,11 +5,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from ...engine import bindings, guards
 from ...engine.class_swap import RUNTIME_STATE, STATE
-from .call import CACHE_ARGUMENTS, CALL_KEYWORD, DecoderCall, Permissions
-from .monitor import refresh
+from .call import CALL_KEYWORD, DecoderCall, Permissions, is_cache
+from .mask_probe import mask_builder
+from .monitor import refresh, warn_of_bypassed_model
 from .request import REQUEST_KEYWORD, OutputRequest
 
 # Tensor arguments that are used up before the first layer, or that are only passed on unread.
@@ -26,36 +29,44 @@ def _asks_for(decoder: Any, arguments: dict[str, Any], flag: str) -> bool:
     return bool(getattr(decoder.config, flag, False) if value is None else value)
 
 
-def _has_only_known_inputs(arguments: dict[str, Any]) -> bool:
+def _why_not_understood(arguments: dict[str, Any]) -> str:
+    """Names an argument that the layers may need to get as it is."""
     positions, mask = arguments.get("position_ids"), arguments.get("attention_mask")
     if isinstance(positions, Tensor):
         broadcast = isinstance(mask, Tensor) and positions.shape[-1] != mask.shape[-1]
         # `DecoderCall` tells positions from rotary tables by their dtype.
         if broadcast or positions.is_floating_point():
-            return False
+            return "the call has unusual position_ids; pass one integer for each token"
     for name, value in arguments.items():
+        if is_cache(value) or (name == "use_cache" and value):
+            return "the call asks for a cache; pass use_cache=False"
         if name.startswith("output_"):
             if value and name not in _RESTORED_OUTPUTS:
-                return False
+                return f"the call asks for {name}; switch that off"
         elif name not in _KNOWN_TENSORS and (
             isinstance(value, (list, tuple, dict)) or (isinstance(value, Tensor) and value.dim())
         ):
-            return False
-    return True
+            return f"the call passes {name}, which the layers may read by position; leave it out"
+    return ""
 
 
-def _caller_allows_unpad(
-    decoder: Any, arguments: dict[str, Any], request: OutputRequest | None, mode: Any
-) -> bool:
-    """`mode` is `patch`'s `unpad` argument."""
+def _why_caller_needs_padding(
+    decoder: Any, arguments: dict[str, Any], request: OutputRequest | None, always: bool
+) -> str:
     if request is None:
-        return mode == "always"
-    if request.needs_every_token:
-        return False
+        return ""
     if _asks_for(decoder, arguments, "output_router_logits") and not request.masks_router_logits:
-        return False
-    reads_states = request.returns_logits or _asks_for(decoder, arguments, "output_hidden_states")
-    return mode == "always" or (bool(mode) and not reads_states)
+        return "the balancing loss reads padded positions; switch output_router_logits off"
+    if not always and _asks_for(decoder, arguments, "output_hidden_states"):
+        return 'the call asks for hidden states; patch with unpad="always"'
+    return request.why_every_token
+
+
+def _since_patched(reason: str | None) -> str:
+    """A verdict's reason, as a warning gives it."""
+    if not reason or "; " in reason:
+        return reason or ""
+    return f"the decoder has changed, and now {reason}; undo that, or call patch again"
 
 
 def _permissions(
@@ -64,26 +75,47 @@ def _permissions(
     options, monitor = getattr(decoder, STATE), getattr(decoder, RUNTIME_STATE)
     refresh(monitor.key)
     verdict = monitor.verdict
-    causal_path = options["causal_path"] and verdict.why_not_causal_path is None
-    if monitor.hook_sees_mask or _asks_for(decoder, arguments, "output_attentions"):
-        return Permissions(verdict.mask_functions, causal_path)
-    runs_op = options["attention"] and not (verdict.has_dropout and decoder.training)
-    wants_cache = bool(arguments.get("use_cache")) or any(
-        arguments.get(name) is not None for name in CACHE_ARGUMENTS
+    if guards.compiling():
+        # The code that we bypass is not traced, so only this makes Dynamo notice if it is rebound.
+        bindings.changed(verdict.bypassed)
+        type(mask_builder(decoder.config._attn_implementation))
+
+    needs_mask = monitor.hook_on_mask
+    if _asks_for(decoder, arguments, "output_attentions"):
+        needs_mask = "the call asks for output_attentions; switch that off"
+    why_not_op = needs_mask or _since_patched(verdict.why_not_attention)
+    if verdict.has_dropout and decoder.training:
+        why_not_op = "its attention has dropout; set attention_dropout to 0"
+    unusual = needs_mask or _since_patched(verdict.why_not_unpad) or _why_not_understood(arguments)
+    always = options["unpad"] == "always"
+    wants_unpad = always or (
+        bool(options["unpad"]) and request is not None and not request.returns_logits
     )
-    is_understood = (
-        verdict.why_not_unpad is None and not wants_cache and _has_only_known_inputs(arguments)
+    why_padded = (
+        unusual
+        or monitor.hook_on_tokens
+        or _why_caller_needs_padding(decoder, arguments, request, always)
     )
-    can_unpad = is_understood and not monitor.hook_sees_tokens
+
+    reasons = []
+    if decoder.training and torch.is_grad_enabled():
+        reasons.append(("attention", why_not_op))
+        if wants_unpad:
+            reasons.append(("unpad", why_padded))
+        if guards.compiling():
+            reasons.append(("causal_path", _since_patched(verdict.why_not_causal_path)))
+        if request is None:
+            warn_of_bypassed_model(monitor.key)
     return Permissions(
         mask_functions=verdict.mask_functions,
-        causal_path=causal_path,
-        form=verdict.form if runs_op else None,
-        unpad=can_unpad and _caller_allows_unpad(decoder, arguments, request, options["unpad"]),
+        causal_path=options["causal_path"] and verdict.why_not_causal_path is None,
+        form=verdict.form if options["attention"] and not why_not_op else None,
+        unpad=wants_unpad and not why_padded,
         has_target=None if request is None else request.has_target,
         fully_masked_reads_row=verdict.form is None or not verdict.form.zeroes_fully_masked,
         # With a cache, every compiled layer would need a graph of its own.
-        drops_cache=is_understood and options["compile"] and decoder.training,
+        drops_cache=not unusual and options["compile"] and decoder.training,
+        promised=tuple([(kind, reason) for kind, reason in reasons if kind in monitor.listed]),
     )
 
 

@@ -10,29 +10,31 @@ from torch import nn
 
 from torch_library_defs.core.torch_internals import own_buffers, own_modules, own_parameters
 
-from ...engine import guards, probe
+from ...engine import bindings, guards, probe
+from ...engine.class_swap import EDITABLE
 from ...engine.plan import Plan
 from ...engine.source import Method
 from .runtime import ACTIVATIONS, ActivationForm, gated_product
 
 
 def _recognise(activation: Any) -> ActivationForm | None:
-    function, probed = activation, activation
-    settings: guards.Settings = ()
+    function, probed, code = activation, activation, bindings.reach(activation)
+    settings: guards.Settings | None = () if code.is_pure else None
     if isinstance(activation, nn.Module):
         holds_state = any(own(activation) for own in (own_modules, own_parameters, own_buffers))
         if holds_state or getattr(activation, "inplace", False):
             return None
         function, probed = partial(type(activation).forward, activation), type(activation)
-        settings = probe.settings_of(activation)
-    elif inspect.ismethod(activation):  # Running it could change the object that it is bound to.
+        settings = probe.settings_of(activation, probed, code)
+    # Running a method could change the object that it is bound to.
+    if settings is None or inspect.ismethod(activation):
         return None
     with probe.probing():
         # Large inputs expose a clamp.
         inputs = [probe.sample(2, 3, 16, dtype=torch.float64) * size for size in (2, 30, 1e4)]
         for kind, ours in ACTIVATIONS.items():
             if all(probe.agree(function, ours, x, tolerance=1e-8) for x in inputs):
-                return ActivationForm(kind, probed, settings)
+                return ActivationForm(kind, probed, code.key, settings)
     return None
 
 
@@ -77,8 +79,7 @@ def _rewrite(plan: Plan, method: Method) -> None:
 
 
 def add_to(plan: Plan) -> None:
-    # transformers' experts compute the product in `_apply_gate`.
-    for name in ("forward", "_apply_gate"):
+    for name in EDITABLE:
         method = plan.method(name)
         if method is not None and (name == "forward" or getattr(plan.module, "has_gate", True)):
             _rewrite(plan, method)

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from liger_ops import functional
 
-from ...engine import guards
+from ...engine import bindings, fallback, guards
 
 # SiLU, and GELU under each value of its `approximate` argument.
 ACTIVATIONS: dict[str, Any] = {
@@ -25,17 +25,28 @@ class ActivationForm(NamedTuple):
     kind: Any
     # The class of the module that was probed, or the function itself.
     probed: Any
+    # The key of the bindings that its code had then.
+    code: str
     settings: guards.Settings
 
 
+def _why_not(form: ActivationForm, activation: Any, gate: Any, up: Any) -> str:
+    is_module = isinstance(activation, nn.Module)
+    if (type(activation) if is_module else activation) is not form.probed:
+        return "an activation has been replaced; call patch again"
+    # An activation has no weights, so a hook that would place them has nothing to do.
+    if is_module and not guards.only_hooked_by(activation, guards.PLACING_HOOKS):
+        return fallback.hooked("an activation", activation)
+    if not (guards.plain_floats(gate, up) or guards.sharded_alike((gate, up), (), 0)):
+        return fallback.unsupported(gate, up)
+    if gate.shape != up.shape:
+        return "the two factors differ in shape; pass gated=False"
+    return guards.changed_setting(activation, form.settings) or bindings.changed(form.code)
+
+
 def gated_product(form: ActivationForm, *, activation: Any, gate: Any, up: Any) -> Any:
-    if isinstance(activation, nn.Module):
-        as_probed = type(activation) is form.probed and guards.can_bypass(activation)
-        as_probed = as_probed and guards.settings_unchanged(activation, form.settings)
-    else:
-        as_probed = activation is form.probed
-    supported = guards.plain_floats(gate, up) or guards.sharded_alike((gate, up), (), 0)
-    if not (as_probed and supported and gate.shape == up.shape):
+    if reason := _why_not(form, activation, gate, up):
+        fallback.warn("gated", reason)
         return activation(gate) * up
     if not guards.compiling():
         if form.kind == "silu":

@@ -2,8 +2,11 @@
 
 The edited `forward` calls these functions in place of the lm_head, of each operation on its result,
 and of the loss function. Each takes real logits too, and then does what the stock code does.
+`is_listed` says that the report has the head as replaced, so that the stock code earns a warning.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,10 +16,14 @@ from torch import Tensor, nn
 from liger_ops import functional
 from torch_library_defs.core.sharded import is_sharded
 
-from ...engine import guards
+from ...engine import fallback, guards
+from . import linear_maps, token_loss
+from .token_loss import LossArguments
 
-# Marks the class of an lm_head whose `forward` takes `liger_loss`.
-TAKES_LOSS = "_liger_takes_loss"
+_IN_EVALUATION = "the model is trained in evaluation mode; call model.train()"
+_NO_LABELS = (
+    "the model is trained without labels; pass them and use its loss, or patch with keep_logits"
+)
 
 
 class LazyLogits(NamedTuple):
@@ -27,56 +34,56 @@ class LazyLogits(NamedTuple):
     scale: float = 1.0
     softcap: float | None = None
 
-    def build(self) -> Tensor:
-        logits = self.lm_head(self.x) * self.scale
+    def finish(self, product: Tensor) -> Tensor:
+        logits = product * self.scale
         return logits if self.softcap is None else torch.tanh(logits) * self.softcap
 
-
-def lm_head_members(stock: Any) -> dict[str, Any]:
-    """The members of an lm_head's patched class."""
-
-    def forward(self: nn.Linear, input: Tensor, liger_loss: Any = None) -> Tensor:
-        """The loss runs in here so that FSDP's and accelerate's hooks have the weight in place."""
-        if liger_loss is None:
-            return stock.forward(self, input)
-        return liger_loss(input, self.weight, self.bias)
-
-    return {"forward": forward, TAKES_LOSS: True}
+    def build(self, reason: str) -> Tensor:
+        fallback.warn("loss_head", reason)
+        return self.finish(self.lm_head(self.x))
 
 
-def hooks_only_place_weights(lm_head: nn.Module) -> bool:
-    """Whether every hook on the lm_head is one that does not read the logits."""
-    return guards.only_hooked_by(lm_head, ("torch.distributed.fsdp",))
+def skips_logits(model: nn.Module, keep_logits: bool, skip_logits: Any) -> bool:
+    """Whether the caller wants the loss without the logits."""
+    return model.training and not keep_logits if skip_logits is None else bool(skip_logits)
 
 
-def _can_defer(lm_head: Any) -> bool:
-    if hasattr(type(lm_head), TAKES_LOSS):
-        return hooks_only_place_weights(lm_head)
-    # This lm_head was installed after the patch, as by `resize_token_embeddings`.
-    return type(lm_head) is nn.Linear and guards.can_bypass(lm_head)
+def why_not_fused(model: Any, lm_head: Any, is_patched: bool = True) -> str:
+    return token_loss.why_not_token_loss(model.loss_function) or linear_maps.why_not_linear(
+        lm_head, is_patched
+    )
 
 
-def shifts_labels(loss_function: Any) -> bool | None:
-    """Whether one of transformers' own token losses shifts its labels; None for any other loss."""
-    from transformers.loss import loss_utils
-
-    if loss_function is loss_utils.ForCausalLMLoss:
-        return True
-    return False if loss_function is loss_utils.ForMaskedLMLoss else None
+def _why_not_input(lm_head: Any, x: Any) -> str:
+    is_parallel = is_sharded(x) and isinstance(lm_head, nn.Linear)
+    if is_parallel and guards.sharded_alike((x,), (lm_head.weight, lm_head.bias), 1):
+        return ""
+    return fallback.unsupported(x)
 
 
-def can_fuse(model: nn.Module, lm_head: Any, computes_loss: bool) -> bool:
-    if not (computes_loss and model.training and _can_defer(lm_head)):
-        return False
-    return shifts_labels(model.loss_function) is not None
-
-
-def call_lm_head(model: nn.Module, lm_head: Any, x: Any, computes_loss: bool) -> Any:
-    if can_fuse(model, lm_head, computes_loss) and (
-        guards.plain_floats(x) or guards.sharded_alike((x,), (lm_head.weight, lm_head.bias), 1)
-    ):
-        return LazyLogits(lm_head, x)
-    return lm_head(x)
+def call_lm_head(
+    model: nn.Module,
+    lm_head: Any,
+    x: Any,
+    computes_loss: bool,
+    keep_logits: bool,
+    skip_logits: Any,
+    is_listed: bool,
+) -> Any:
+    if skip_logits and not computes_loss:
+        raise ValueError("skip_logits=True needs labels, since there would be nothing to return")
+    if computes_loss and skips_logits(model, keep_logits, skip_logits):
+        reason = why_not_fused(model, lm_head) or _why_not_input(lm_head, x)
+        if not reason:
+            return LazyLogits(lm_head, x)
+        if is_listed or skip_logits:
+            fallback.warn("loss_head", reason)
+        return lm_head(x)
+    logits = lm_head(x)
+    if is_listed and skip_logits is None and not keep_logits:
+        reason = _IN_EVALUATION if computes_loss else _NO_LABELS
+        fallback.warn_if_trained(logits, "loss_head", reason)
+    return logits
 
 
 def scale_logits(logits: Any, factor: Any, divide: bool) -> Any:
@@ -86,7 +93,7 @@ def scale_logits(logits: Any, factor: Any, divide: bool) -> Any:
             if logits.softcap is None:
                 return LazyLogits(logits.lm_head, logits.x, logits.scale * factor, None)
             return LazyLogits(logits.lm_head, logits.x, logits.scale, logits.softcap * factor)
-        logits = logits.build()
+        logits = logits.build("the logits are scaled by no positive number; pass loss_head=False")
     return logits / factor if divide else logits * factor
 
 
@@ -94,7 +101,7 @@ def tanh_logits(logits: Any) -> Any:
     if isinstance(logits, LazyLogits):
         if logits.softcap is None:
             return LazyLogits(logits.lm_head, logits.x, logits.scale, 1.0)
-        logits = logits.build()
+        logits = logits.build("the logits are capped twice; pass loss_head=False")
     return torch.tanh(logits)
 
 
@@ -106,75 +113,85 @@ def logits_to_return(logits: Any) -> Any:
     return None if isinstance(logits, LazyLogits) else logits
 
 
-def targets(shifts: bool, labels: Tensor, ignore_index: int, shift_labels: Any) -> Tensor:
-    """Each position's target, as transformers' token losses find it."""
-    if not shifts:
-        return labels
-    if shift_labels is not None:
-        return shift_labels
-    return F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
+def _targets_for(rows: Tensor, targets: Tensor) -> Tensor:
+    if targets.numel() != rows.numel() // rows.shape[-1]:
+        raise ValueError(
+            f"labels must hold one for each of the tokens {tuple(rows.shape[:-1])}, "
+            f"got shape {tuple(targets.shape)}"
+        )
+    return targets.to(rows.device).reshape(rows.shape[:-1])
 
 
-def _token_loss(
-    shifts: bool,
-    /,
-    logits: Any,
-    labels: Tensor,
-    vocab_size: int,
-    num_items_in_batch: Any = None,
-    ignore_index: int = -100,
-    shift_labels: Tensor | None = None,
-    **ignored: Any,
-) -> Tensor:
-    """transformers' causal or masked loss, whose arguments it takes, computed by the ops."""
-    labels = targets(shifts, labels, ignore_index, shift_labels)
-    reduction: Any = "mean" if num_items_in_batch is None else "sum"
+def _normalised(loss: Any, count: Any) -> Tensor:
+    loss = loss.full_tensor() if is_sharded(loss) else loss
+    if isinstance(count, Tensor):
+        count = count.to(loss.device)
+    return loss if count is None else loss / count
 
-    def target_for(rows: Tensor) -> Tensor:
-        if labels.numel() != rows.numel() // rows.shape[-1]:
-            raise ValueError(
-                f"labels must hold one for each of the tokens {tuple(rows.shape[:-1])}, "
-                f"got shape {tuple(labels.shape)}"
-            )
-        return labels.to(rows.device).reshape(rows.shape[:-1])
 
-    def loss_of_logits(built: Tensor) -> Tensor:
-        return functional.cross_entropy(built, target_for(built), None, ignore_index, reduction)
+def _loss_of_logits(logits: Tensor, arguments: LossArguments) -> Tensor:
+    targets, ignore_index, count = arguments
+    reduction: Any = "mean" if count is None else "sum"
+    targets = _targets_for(logits, targets)
+    return _normalised(
+        functional.cross_entropy(logits, targets, None, ignore_index, reduction), count
+    )
 
-    def fused_loss(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        softcap, scale = logits.softcap, logits.scale
-        if not (guards.plain_floats(weight, bias) or is_sharded(x)):
-            built = F.linear(x, weight, bias) * scale
-            return loss_of_logits(built if softcap is None else torch.tanh(built) * softcap)
-        return functional.fused_linear_cross_entropy(
+
+def _fused_loss(logits: LazyLogits, arguments: LossArguments) -> Tensor:
+    targets, ignore_index, count = arguments
+    softcap, scale, computed = logits.softcap, logits.scale, []
+
+    def loss(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if not is_sharded(x) and (reason := fallback.unsupported(weight, bias)):
+            fallback.warn("loss_head", reason)
+            return _loss_of_logits(logits.finish(F.linear(x, weight, bias)), arguments)
+        total = functional.fused_linear_cross_entropy(
             x,
             weight,
-            target_for(x),
+            _targets_for(x, targets),
             bias,
             ignore_index=ignore_index,
-            reduction=reduction,
+            reduction="mean" if count is None else "sum",
             softcap=softcap,
             # The op divides by the softcap before the tanh, which `scale` has already done.
             logit_scale=scale if softcap is None else scale * softcap,
             skip_ignored=True,
         )
+        computed.append(_normalised(total, count))
+        return computed[-1]
 
-    if not isinstance(logits, LazyLogits):
-        loss: Any = loss_of_logits(logits)
-    elif hasattr(type(logits.lm_head), TAKES_LOSS):
-        loss = logits.lm_head(logits.x, liger_loss=fused_loss)
-    else:
-        lm_head: Any = logits.lm_head
-        loss = fused_loss(logits.x, lm_head.weight, lm_head.bias)
-    if is_sharded(loss):
-        loss = loss.full_tensor()
-    if isinstance(num_items_in_batch, Tensor):
-        num_items_in_batch = num_items_in_batch.to(loss.device)
-    return loss if num_items_in_batch is None else loss / num_items_in_batch
+    result = linear_maps.run(logits.lm_head, logits.x, loss)
+    if computed and result.dtype != computed[0].dtype:
+        # FSDP2's `output_dtype` was meant for the logits, and has rounded the loss.
+        return computed[0].detach() + (result - result.detach())
+    return result
 
 
-def call_loss_function(loss_function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    logits, shifts = args[0] if args else kwargs["logits"], shifts_labels(loss_function)
-    if shifts is not None and (isinstance(logits, LazyLogits) or guards.plain_floats(logits)):
-        return _token_loss(shifts, *args, **kwargs)
+def call_loss(is_listed: bool, loss_function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    logits = args[0] if args else kwargs["logits"]
+    arguments = token_loss.bind(loss_function, *args, **kwargs)
+    if isinstance(logits, LazyLogits):
+        if not isinstance(arguments, str):
+            return _fused_loss(logits, arguments)
+        logits = logits.build(arguments)
+        args, kwargs = ((logits, *args[1:]), kwargs) if args else ((), {**kwargs, "logits": logits})
+    elif isinstance(arguments, str):
+        if is_listed:
+            fallback.warn("loss_head", arguments)
+    elif guards.plain_floats(logits):
+        return _loss_of_logits(logits, arguments)
     return loss_function(*args, **kwargs)
+
+
+def wrap_unfused_model(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets a model whose head was left take `skip_logits` too."""
+
+    @functools.wraps(stock)
+    def forward(self: nn.Module, *args: Any, skip_logits: Any = None, **kwargs: Any) -> Any:
+        if skip_logits:
+            reason = "skip_logits needs a fused head; see why the report has this one as left"
+            fallback.warn("loss_head", reason)
+        return stock(self, *args, **kwargs)
+
+    return forward

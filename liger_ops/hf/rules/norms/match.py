@@ -17,10 +17,12 @@ from torch_library_defs.core.torch_internals import (
     set_own_parameters,
 )
 
-from ...engine import probe
+from ...engine import bindings, probe
 from ...engine.class_swap import stock_class
+from ...engine.guards import Settings
 from ...engine.plan import Plan
 from ...engine.source import Method, assigned_name, load
+from ...engine.weights import full_shape, own_weights
 from .runtime import NormForm, add_then_norm, norm_members
 
 # The width of the probe's input for a norm that has no shape of its own.
@@ -28,23 +30,19 @@ _DEFAULT_WIDTH = 24
 # The variable that carries a fused norm's result from the sum to where the norm was called.
 _NORMED = "_liger_normed"
 
-# Norms of one class with equal attributes share a probe, also while a pickle is being loaded.
+# Norms with equal code, shapes and settings share a probe.
 _forms: dict[Hashable, NormForm | None] = {}
 
 
-def forget_probes() -> None:
-    """Call this before each patch, since the code that a norm calls may have been replaced."""
-    _forms.clear()
-
-
 def _as_function(module: nn.Module, names: list[str], **attributes: Any) -> Callable[..., Any]:
-    """The stock forward as a function of the input and the parameters, on a copy of the module."""
+    """The stock forward as a function of the input and the weights, on a copy of the module."""
     copied = object.__new__(stock_class(module))
     vars(copied).update(vars(module), **attributes)
 
-    def run(x: Tensor, *parameters: Tensor) -> Any:
-        given = dict(zip(names, parameters, strict=True))
-        set_own_parameters(copied, {**own_parameters(module), **given})
+    def run(x: Tensor, *weights: Tensor) -> Any:
+        given = dict(zip(names, weights, strict=True))
+        vars(copied).update(given)
+        set_own_parameters(copied, {**dict(own_parameters(module).items()), **given})
         return type(copied).forward(copied, x)
 
     return run
@@ -101,49 +99,40 @@ def _with_rounding(
     return form
 
 
-def _probe(module: nn.Module, parameters: dict[str, Tensor]) -> NormForm | None:
-    """Tries each small float attribute as eps, and each parameter as the weight or the bias."""
-    eps_names = [k for k, v in vars(module).items() if type(v) is float and 0 < v <= 0.01]
-    shape = next((x.shape for x in parameters.values()), vars(module).get("normalized_shape"))
-    width = shape[-1] if isinstance(shape, tuple) else _DEFAULT_WIDTH
-    orders = map(list, itertools.permutations(parameters))
+def _probe(
+    module: nn.Module, weights: list[str], width: int, settings: Settings, code: str
+) -> NormForm | None:
+    """Tries each small float attribute as eps, and each weight as the weight or the bias."""
+    eps_names = [name for name, value in settings if type(value) is float and 0 < value <= 0.01]
+    orders = map(list, itertools.permutations(weights))
     for eps_name, names in itertools.product(eps_names, orders):
         weight_name, bias_name, *_ = *names, None, None
+        others = tuple(setting for setting in settings if setting[0] != eps_name)
         for is_layer_norm, offset in ((False, 0.0), (False, 1.0), (True, 0.0)):
-            settings = probe.settings_of(module, eps_name)
-            form = NormForm(
-                is_layer_norm, eps_name, weight_name, bias_name, offset, settings=settings
-            )
+            form = NormForm(is_layer_norm, eps_name, weight_name, bias_name, offset, code, others)
             if (is_layer_norm or bias_name is None) and _matches(module, form, names, width):
                 return _with_rounding(module, form, names, width)
     return None
 
 
-def _repr_is_exact(value: Any) -> bool:
-    """False for a tensor, for example, whose repr is rounded and leaves elements out."""
-    if isinstance(value, (tuple, list)):
-        return all(map(_repr_is_exact, value))
-    return value is None or isinstance(value, (str, int, float, torch.dtype))
-
-
 def _recognise(module: Any) -> NormForm | None:
     if not isinstance(module, nn.Module) or own_modules(module) or own_buffers(module):
         return None
-    parameters = {k: v for k, v in own_parameters(module).items() if v is not None}
-    shapes = {tuple(tensor.shape) for tensor in parameters.values()}
-    if len(parameters) > 2 or len(shapes) > 1 or any(len(s) != 1 or s == (0,) for s in shapes):
+    weights = own_weights(module)
+    shapes = {full_shape(module, name, tensor) for name, tensor in weights.items()}
+    if len(weights) > 2 or len(shapes) > 1 or any(len(s) != 1 or s == (0,) for s in shapes):
         return None
-    inherited = vars(nn.Module())
-    attributes = {
-        name: value
-        for name, value in vars(module).items()
-        if name not in inherited and not name.startswith("_liger")
-    }
     stock = stock_class(module)
-    key = (stock, stock.forward, *parameters, *shapes, repr(attributes))
-    if key not in _forms or not all(map(_repr_is_exact, attributes.values())):
+    code = bindings.reach(stock)
+    settings = probe.settings_of(module, stock, code, *weights)
+    if settings is None:
+        return None
+    shape = next(iter(shapes), vars(module).get("normalized_shape"))
+    width = shape[-1] if isinstance(shape, tuple) else _DEFAULT_WIDTH
+    key = (stock, code.key, *weights, width, settings)
+    if key not in _forms:
         with probe.probing():
-            _forms[key] = _probe(module, parameters)
+            _forms[key] = _probe(module, list(weights), width, settings, code.key)
     return _forms[key]
 
 

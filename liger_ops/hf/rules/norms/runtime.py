@@ -14,9 +14,10 @@ from liger_ops import functional
 from torch_library_defs.core.precision import autocasting
 from torch_library_defs.core.torch_internals import has_data_dependent_sizes
 
-from ...engine import guards
+from ...engine import bindings, fallback, guards
+from ...engine.class_swap import EDITS, member
 
-# The attribute of a patched norm's class that holds its form.
+# The member of a norm's edits that holds its form.
 _FORM = "_liger_norm"
 
 
@@ -28,41 +29,51 @@ class NormForm(NamedTuple):
     weight_name: str | None
     bias_name: str | None
     offset: float
+    # The key of the bindings that its code had when it was probed, and its other attributes then.
+    code: str
+    settings: guards.Settings
     casting_mode: Any = "gemma"
     # Whether the module returns the same dtype as the op when the input's and the weight's differ.
     mixes_dtypes: bool = True
-    # The module's other plain attributes when it was probed.
-    settings: guards.Settings = ()
 
 
-def _op_arguments(form: NormForm, module: nn.Module, x: Any) -> tuple[Any, ...] | None:
-    """The op's arguments after x, or None if this call has to run the stock code."""
-    if not guards.settings_unchanged(module, form.settings):
-        return None
+def _op_arguments(form: NormForm, module: nn.Module, x: Any) -> tuple[Any, ...] | str:
+    """The op's arguments after x, or the reason why this call has to run the stock code."""
+    if reason := guards.changed_setting(module, form.settings) or bindings.changed(form.code):
+        return reason
     weight = None if form.weight_name is None else getattr(module, form.weight_name)
     bias = None if form.bias_name is None else getattr(module, form.bias_name)
     if not (guards.plain_floats(x, weight, bias) or guards.sharded_alike((x,), (weight, bias), 1)):
-        return None
-    if weight is not None and (
-        weight.shape != x.shape[-1:] or (weight.dtype != x.dtype and not form.mixes_dtypes)
-    ):
-        return None
+        return fallback.unsupported(x, weight, bias)
+    if weight is not None and weight.shape != x.shape[-1:]:
+        return "a norm's weight is not as wide as its input; pass norms=False"
+    if weight is not None and weight.dtype != x.dtype and not form.mixes_dtypes:
+        return "a norm's weight and input differ in dtype; give them the same one"
     # Autocast may make PyTorch's own norms return fp32.
     builtin = form.is_layer_norm or isinstance(module, nn.RMSNorm)
     if builtin and x.element_size() == 2 and autocasting(x):
-        return None
+        return "autocast upcasts the input of PyTorch's norms; run a 16-bit model without autocast"
     eps = getattr(module, form.eps_name)
     if form.is_layer_norm:
         return weight, bias, eps
     return weight, eps, form.offset, form.casting_mode
 
 
-def fusable_arguments(module: Any, x: Tensor) -> tuple[Any, ...] | None:
+def fusable_arguments(module: Any, x: Tensor, kind: str) -> tuple[Any, ...] | None:
     """rms_norm's arguments after x, if a fused op may do this module's work without calling it."""
-    form = getattr(type(module), _FORM, None)
-    if form is None or form.is_layer_norm or not guards.can_bypass(module):
+    form = member(module, _FORM)
+    if form is None or form.is_layer_norm:
+        # A norm whose class has got another forward says so itself when it is called.
+        if not hasattr(type(module), EDITS):
+            fallback.warn(kind, f"a norm is now a {type(module).__name__}; call patch again")
         return None
-    return _op_arguments(form, module, x)
+    if not guards.can_bypass(module):
+        # Under hooks that place its weight, the norm is called and still runs as an op.
+        if not guards.only_hooked_by(module, guards.PLACING_HOOKS):
+            fallback.warn(kind, fallback.hooked("a norm", module))
+        return None
+    arguments = _op_arguments(form, module, x)
+    return None if isinstance(arguments, str) else arguments
 
 
 def _prefers_op() -> bool:
@@ -70,15 +81,17 @@ def _prefers_op() -> bool:
 
 
 def norm_members(stock: Any, form: NormForm) -> dict[str, Any]:
-    """The members of a norm's patched class."""
+    """The members of a norm's edits."""
     op: Any = functional.layer_norm if form.is_layer_norm else functional.rms_norm
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and not kwargs and _prefers_op():
-            (x,) = args
-            arguments = _op_arguments(form, self, x)
-            if arguments is not None:
-                return op(x, *arguments)
+        if _prefers_op():
+            arguments: Any = "a norm has more than one plain argument; pass norms=False"
+            if len(args) == 1 and not kwargs:
+                arguments = _op_arguments(form, self, args[0])
+            if not isinstance(arguments, str):
+                return op(args[0], *arguments)
+            fallback.warn("norms", arguments)
         return stock.forward(self, *args, **kwargs)
 
     return {"forward": forward, _FORM: form}
@@ -89,7 +102,7 @@ def add_then_norm(norm: nn.Module, first: Any, second: Any) -> tuple[Any, Any]:
     supported = guards.plain_floats(first, second) or guards.sharded_alike((first, second), (), 1)
     if _prefers_op() and supported and first.shape == second.shape:
         wider = first if first.element_size() >= second.element_size() else second
-        arguments = fusable_arguments(norm, wider)
+        arguments = fusable_arguments(norm, wider, "norms")
         if arguments is not None:
             return functional.fused_add_rms_norm(first, second, *arguments)
     total = first + second

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torch_library_defs import rotary as definitions
 
-from ...engine import probe
+from ...engine import bindings, probe
 from ...engine.plan import Plan
 from ...engine.source import Method, assigned_name, mentions
 from ..norms.match import is_rms_norm
@@ -35,11 +35,13 @@ def _reference(form: RotaryForm) -> Any:
 
 def _recognise(function: Any, table_count: int, keywords: tuple[Any, ...]) -> RotaryForm | None:
     """Tries each layout in turn, and then finds out what else the function accepts."""
-    stock = partial(function, **dict(keywords))
+    stock, code = partial(function, **dict(keywords)), bindings.reach(function)
+    if not code.is_pure:
+        return None
     layouts = itertools.product((1, 2, 0), (False, True), ("channel", "pair", "first half"))
     with probe.probing():
         for layout in layouts if table_count == 2 else [(2, True, "complex")]:
-            form = RotaryForm(function, keywords, *layout)
+            form = RotaryForm(function, code.key, keywords, *layout)
             ours = _reference(form)
             if all(probe.agree(stock, ours, *_samples(form, size, size)) for size in (12, 128)):
                 q, k, *tables = _samples(form, 12, 12)
@@ -115,6 +117,8 @@ def _rewrite(plan: Plan, method: Method, call: ast.Call) -> bool:
     if len(call.args) not in (3, 4) or len(keywords) != len(call.keywords):
         return False
     function, table_count = method.resolve(call.func), len(call.args) - 2
+    if bindings.is_liger_kernel(function):
+        return False
     form = plan.probe_once(_recognise, function, table_count, tuple(keywords))
     if form is None:
         return False
@@ -139,4 +143,7 @@ def add_to(plan: Plan) -> None:
         name = call.func.id
         replaced = call in unpacked and _rewrite(plan, method, call)
         if not replaced and ("rotary" in name or "rope" in name):
-            plan.report_left("rotary", f"{name}, as it is called, is none of the rotary ops")
+            reason = f"{name}, as it is called, is none of the rotary ops"
+            if bindings.is_liger_kernel(function := method.resolve(call.func)):
+                reason = bindings.replaced(name, function)
+            plan.report_left("rotary", reason)

@@ -9,7 +9,7 @@ from torch import Tensor
 from liger_ops import functional
 from torch_library_defs.core.precision import autocasting
 
-from ...engine import guards
+from ...engine import bindings, fallback, guards
 from ..norms.runtime import fusable_arguments
 
 
@@ -17,6 +17,8 @@ class RotaryForm(NamedTuple):
     """What a rotary function `function(q, k, *tables)` computes."""
 
     function: Callable[..., Any]
+    # The key of the bindings that its code had when it was probed.
+    code: str
     # The constant keyword arguments of the call.
     keywords: tuple[tuple[str, Any], ...]
     # 1 for [B, H, S, D], 2 for [B, S, H, D], and 0 for a vision tower's [S, H, D].
@@ -65,12 +67,7 @@ def rotate_with(
     return rope(q, k, cos, sin, form.heads_dim, form.interleaved)
 
 
-def _probe_covers(form: RotaryForm, function: Any, q: Any, k: Any, table: Any) -> bool:
-    """Whether this call is like those that were probed, so that the op can take it."""
-    if form.eager_only and guards.compiling():
-        return False
-    if function is not form.function or not guards.plain_floats(q, k) or type(table) is not Tensor:
-        return False
+def _has_probed_layout(form: RotaryForm, q: Tensor, k: Tensor, table: Tensor) -> bool:
     heads_dim = _heads_dim(form, q)
     rank = 3 if heads_dim == 0 else 4
     if q.dim() != rank or k.dim() != rank or table.dim() != rank - 1:
@@ -79,15 +76,33 @@ def _probe_covers(form: RotaryForm, function: Any, q: Any, k: Any, table: Any) -
     seq_dim = 0 if heads_dim == 0 else 3 - heads_dim
     if rotary_dim != q.shape[-1] and not (form.allows_partial and rotary_dim < q.shape[-1]):
         return False
-    if k.shape[-1] != q.shape[-1] or not table.shape[-2] == q.shape[seq_dim] == k.shape[seq_dim]:
-        return False
+    return k.shape[-1] == q.shape[-1] and table.shape[-2] == q.shape[seq_dim] == k.shape[seq_dim]
+
+
+def _why_not(form: RotaryForm, function: Any, q: Any, k: Any, table: Any) -> str:
+    """Why the op cannot take this call. Empty if it is like those that were probed."""
+    if function is not form.function:
+        return fallback.replaced("the rotary function", function, "call patch again")
+    if not guards.plain_floats(q, k):
+        return fallback.unsupported(q, k)
+    if type(table) is not Tensor or not _has_probed_layout(form, q, k, table):
+        return "its tables do not have the layout that was probed; pass rotary=False"
     # The op keeps q's dtype. Under autocast, attention rounds the stock fp32 results to it anyway.
-    return form.keeps_dtype or q.dtype == k.dtype == table.dtype or autocasting(q)
+    if not (form.keeps_dtype or q.dtype == k.dtype == table.dtype or autocasting(q)):
+        return "q, k and the tables differ in dtype; use one dtype, or autocast"
+    return bindings.changed(form.code)
+
+
+def _prefers_op(form: RotaryForm) -> bool:
+    return not (form.eager_only and guards.compiling())
 
 
 def rotate(form: RotaryForm, function: Any, q: Any, k: Any, *tables: Any) -> Any:
-    if _probe_covers(form, function, q, k, tables[0]):
-        return rotate_with(form, functional.rope, functional.llama4_rope, q, k, *tables)
+    if _prefers_op(form):
+        reason = _why_not(form, function, q, k, tables[0])
+        if not reason:
+            return rotate_with(form, functional.rope, functional.llama4_rope, q, k, *tables)
+        fallback.warn("rotary", reason)
     return function(q, k, *tables, **dict(form.keywords))
 
 
@@ -103,7 +118,10 @@ def norm_then_rotate(
     sin: Tensor,
 ) -> Any:
     """With `transposed`, q and k swap dimensions 1 and 2 between their norms and the rotation."""
-    q_arguments, k_arguments = fusable_arguments(q_norm, q), fusable_arguments(k_norm, k)
+    q_arguments = k_arguments = None
+    if _prefers_op(form):
+        q_arguments = fusable_arguments(q_norm, q, "rotary")
+        k_arguments = fusable_arguments(k_norm, k, "rotary")
     if q_arguments is not None and k_arguments is not None:
         q_weight, *q_options = q_arguments
         k_weight, *k_options = k_arguments
@@ -111,7 +129,7 @@ def norm_then_rotate(
         if (
             q_options == k_options
             and q.dim() == 4
-            and _probe_covers(form, function, q_heads, k_heads, cos)
+            and not _why_not(form, function, q_heads, k_heads, cos)
         ):
             cos, sin = _per_channel(form, cos), _per_channel(form, sin)
             eps, offset, mode = q_options

@@ -18,7 +18,8 @@ from ...engine.plan import Plan
 from ...engine.source import Method, assigned_name, load, mentions, walk
 from ..decoder.edit import find_decoder
 from ..decoder.request import TAKES_REQUEST
-from ..lm_head.match import LogitsPath, find_logits_path, fused_lm_head, has_lm_head
+from ..lm_head.logits_path import LogitsPath, find_logits_path
+from ..lm_head.match import has_lm_head, is_fused, wish
 from .runtime import make_request, request_keyword, take_request, zero_padded_logits
 
 _LAST_LOGITS = "slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep"
@@ -235,7 +236,7 @@ def _add_request(plan: Plan, method: Method, path: LogitsPath) -> bool:
         make_request,
         load(method.self_name),
         copy.deepcopy(path.lm_head_call.func),
-        ast.Constant(plan.options["loss_head"] and not plan.options["keep_logits"]),
+        wish(plan, method) if plan.options["loss_head"] else ast.Constant(False),
         copy.deepcopy(path.loss_condition),
         logits_to_keep,
         masks_router_logits,
@@ -287,7 +288,14 @@ def check_callers(decoder: Plan, holders: list[Plan]) -> str | None:
     if has_unknown_loss:
         decoder.options = {**decoder.options, "unpad": bool(decoder.options["unpad"])}
         return "the model reads its result for more than a loss head that is recognised"
-    is_fused = language_model is not None and fused_lm_head(language_model) is not None
-    if is_fused or decoder.options["unpad"] == "always":
+    if (language_model is not None and is_fused(language_model)) or (
+        decoder.options["unpad"] == "always"
+    ):
         return None
     return 'no fused loss head follows it, so the caller could tell; unpad="always" allows that'
+
+
+def fused_requester(holders: list[Plan]) -> nn.Module | None:
+    """The model among a decoder's holders that fuses its head and sends a request in each call."""
+    found = (plan.module for plan in holders if _MAKES_REQUEST in plan.notes and is_fused(plan))
+    return next(found, None)

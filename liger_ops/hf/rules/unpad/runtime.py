@@ -4,31 +4,20 @@ from typing import Any
 
 from torch import Tensor
 
-from ...engine import guards
+from torch_library_defs.core.torch_internals import unwrapped
+
+from ...engine import fallback, guards
+from ...engine.class_swap import member
 from ..decoder.call import zero_padding
 from ..decoder.request import REQUEST_KEYWORD, TAKES_REQUEST, OutputRequest
-from ..lm_head.runtime import can_fuse, shifts_labels, targets
-
-
-def _has_target(
-    shifts: bool,
-    /,
-    logits: None,
-    labels: Tensor,
-    vocab_size: Any = None,
-    num_items_in_batch: Any = None,
-    ignore_index: int = -100,
-    shift_labels: Tensor | None = None,
-    **ignored: Any,
-) -> Tensor:
-    """True at the positions that transformers' token loss reads, given these arguments."""
-    return targets(shifts, labels, ignore_index, shift_labels) != ignore_index
+from ..lm_head import token_loss
+from ..lm_head.runtime import why_not_fused
 
 
 def make_request(
     model: Any,
     lm_head: Any,
-    may_fuse: bool,
+    skips_logits: bool,
     computes_loss: bool,
     logits_to_keep: Any,
     masks_router_logits: bool,
@@ -37,13 +26,16 @@ def make_request(
     **loss_kwargs: Any,
 ) -> OutputRequest:
     """`loss_args` and `loss_kwargs` are those of the loss function, with None for the logits."""
-    returns_logits = not (may_fuse and can_fuse(model, lm_head, computes_loss))
-    request = OutputRequest(returns_logits, masks_router_logits)
-    shifts = shifts_labels(model.loss_function) if computes_loss else False
-    if shifts is None or not isinstance(logits_to_keep, int) or logits_to_keep != 0:
-        request.needs_every_token = True
+    is_fused = skips_logits and computes_loss and not why_not_fused(model, lm_head)
+    request = OutputRequest(not is_fused, masks_router_logits)
+    if not isinstance(logits_to_keep, int) or logits_to_keep != 0:
+        request.why_every_token = "the call passes logits_to_keep; mask the labels instead"
     elif computes_loss:
-        request.has_target = _has_target(shifts, *loss_args, **loss_kwargs)
+        arguments = token_loss.bind(model.loss_function, *loss_args, **loss_kwargs)
+        if isinstance(arguments, str):
+            request.why_every_token = arguments
+        else:
+            request.has_target = arguments.targets != arguments.ignore_index
     return request
 
 
@@ -53,10 +45,11 @@ def take_request(kwargs: dict[str, Any]) -> OutputRequest | None:
 
 def request_keyword(child: Any, request: OutputRequest | None) -> dict[str, OutputRequest]:
     """The extra keyword for the call of a child, which may since have been unpatched or hooked."""
-    if request is None or not getattr(child, TAKES_REQUEST, False):
+    if request is None or not member(unwrapped(child), TAKES_REQUEST):
         return {}
-    if not guards.only_hooked_by(child, guards.HARMLESS_HOOKS):
-        request.needs_every_token = True
+    for module in (child, unwrapped(child)):
+        if not guards.only_hooked_by(module, guards.HARMLESS_HOOKS):
+            request.why_every_token = fallback.hooked(f"a {type(module).__name__}", module)
     return {REQUEST_KEYWORD: request}
 
 

@@ -1,0 +1,208 @@
+"""The modules that compute `F.linear(x, weight, bias)`, and how to get at their operands.
+
+They are `nn.Linear` and peft's wrappers of it. `run(module, x, loss)` returns
+`loss(x, weight, bias)` in place of the module's result. The loss runs inside the module's call,
+because FSDP, ZeRO-3 and accelerate have the weight in place only then.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torch_library_defs.core.sharded import is_sharded
+from torch_library_defs.core.torch_internals import constant_while_tracing, own_parameter, wrapped
+
+from ...engine import bindings, class_swap, fallback, guards
+
+Loss = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+# Marks a module whose `forward` takes `liger_loss`.
+TAKES_LOSS = "_liger_takes_loss"
+# Matrix products are fastest on rows whose length is a multiple of this.
+_ALIGNMENT = 64
+
+
+def _linear(module: Any, x: Tensor, loss: Loss) -> Tensor:
+    return loss(x, module.weight, module.bias)
+
+
+def _active_copy(module: Any) -> list[nn.Module]:
+    names = [] if module.disable_adapters else module.active_adapters
+    if names and all(name in module.modules_to_save for name in names):
+        return [module.modules_to_save[names[0]]]
+    return [module.original_module]
+
+
+def _active_adapters(module: Any, adapters: Any) -> list[str]:
+    """The adapters that one of peft's layers applies beside its base layer."""
+    if module.disable_adapters or module.merged:
+        return []
+    return [name for name in module.active_adapters if name in adapters]
+
+
+def _base_layer(module: Any, x: Tensor, loss: Loss) -> Tensor:
+    if module.disable_adapters and module.merged:
+        module.unmerge()
+    return run(module.base_layer, x, loss)
+
+
+def _with_new_tokens(module: Any, x: Tensor, loss: Loss) -> Tensor:
+    names = _active_adapters(module, module.trainable_tokens_delta)
+    if not names:
+        return _base_layer(module, x, loss)
+    module._check_overlapping_tokens(names)
+    return loss(x, module.get_merged_weights(names), module.base_layer.bias)
+
+
+def _with_low_rank(module: Any, name: str, narrow: Tensor, loss: Loss) -> Loss:
+    """Adds one adapter, using `x @ W.T + u @ B.T == cat(x, u) @ cat(W, B).T`."""
+
+    def of_base(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        def of_both(u: Tensor, up: Tensor, up_bias: Tensor | None) -> Tensor:
+            scale, padding, total = module.scaling[name], (0, -up.shape[1] % _ALIGNMENT), bias
+            if up_bias is not None:
+                total = (up_bias * scale + (0 if bias is None else bias)).to(weight.dtype)
+            wide_x = torch.cat([x, F.pad(u * scale, padding).to(x.dtype)], -1)
+            return loss(wide_x, torch.cat([weight, F.pad(up, padding).to(weight.dtype)], 1), total)
+
+        return run(module.lora_B[name], narrow, of_both)
+
+    return of_base
+
+
+def _lora(module: Any, x: Tensor, loss: Loss) -> Tensor:
+    cast = x
+    for name in _active_adapters(module, module.lora_A):
+        cast = module._cast_input_dtype(cast, module.lora_A[name].weight.dtype)
+        narrow = module.lora_A[name](module.lora_dropout[name](cast))
+        loss = _with_low_rank(module, name, narrow, loss)
+    return _base_layer(module, x, loss)
+
+
+def _lora_parts(module: Any) -> list[nn.Module]:
+    ups = [module.lora_B[name] for name in _active_adapters(module, module.lora_A)]
+    return [module.base_layer, *ups]
+
+
+class _Kind(NamedTuple):
+    # The class, named by its module so that peft need not be imported.
+    home: str
+    name: str
+    # The children that must be linear maps too.
+    parts: Callable[[Any], list[nn.Module]]
+    # Takes the place of the class's `forward`. None stands for running the only part.
+    forward: Callable[[Any, Tensor, Loss], Tensor] | None = None
+
+
+_LINEAR = _Kind("torch.nn", "Linear", lambda module: [], _linear)
+_LORA = _Kind("peft.tuners.lora.layer", "Linear", _lora_parts, _lora)
+_KINDS = (
+    _LINEAR,
+    _LORA,
+    _Kind("peft.utils.other", "ModulesToSaveWrapper", _active_copy),
+    _Kind("peft.utils.other", "TrainableTokensWrapper", lambda module: [module.token_adapter]),
+    _Kind(
+        "peft.tuners.trainable_tokens.layer",
+        "TrainableTokensLayer",
+        lambda module: [module.base_layer],
+        _with_new_tokens,
+    ),
+)
+# For each stock class that is of one of the kinds, its index and the key of its code's bindings.
+_recognised: dict[type, tuple[int, str]] = {}
+
+
+@constant_while_tracing
+def _recognise(cls: type) -> tuple[int, str]:
+    """An entry of `_recognised`, or -1 and the reason why there is none."""
+    stock: Any = class_swap.without_patch(cls)
+    if class_swap.has_foreign_forward(cls):
+        return -1, bindings.replaced("the forward of the head", vars(cls).get("forward"))
+    if stock in _recognised and not bindings.first_change(_recognised[stock][1]):
+        return _recognised[stock]
+    for index, kind in enumerate(_KINDS):
+        known = getattr(sys.modules.get(kind.home), kind.name, None)
+        if known is not None and issubclass(stock, known) and stock.forward is known.forward:
+            code = bindings.reach(stock)
+            if code.foreign:
+                return -1, bindings.replaced(*code.foreign[0])
+            _recognised[stock] = index, code.key
+            return _recognised[stock]
+    return -1, f"its head is a {stock.__module__}.{stock.__name__}; use an nn.Linear"
+
+
+def members(stock: Any) -> dict[str, Any]:
+    """The members of the edits of a module in an lm_head."""
+
+    def forward(self: nn.Module, *args: Any, liger_loss: Loss | None = None, **kwargs: Any) -> Any:
+        if liger_loss is None:
+            return stock.forward(self, *args, **kwargs)
+        return _forward(self, args[0], liger_loss)
+
+    return {"forward": forward, TAKES_LOSS: True}
+
+
+def _adopt(module: nn.Module) -> None:
+    """Patches a module that joined the lm_head after `patch`, as by resizing or by peft."""
+    stock = class_swap.stock_class(module)
+    edits = class_swap.shared_edits(stock, TAKES_LOSS, partial(members, stock))
+    state = class_swap.state(is_in_lm_head=True)
+    class_swap.set_class(module, class_swap.patched_class(stock), state, edits)
+
+
+def why_not_linear(module: Any, is_patched: bool, is_wrapped: bool = False) -> str:
+    """Why `run` cannot stand in for the module. `is_patched` is False while `patch` still plans."""
+    if not isinstance(module, nn.Module):
+        return f"its head is a {type(module).__name__}; use an nn.Linear"
+    if not guards.only_hooked_by(module, guards.PLACING_HOOKS):
+        return fallback.hooked("its head", module)
+    if (inner := wrapped(module)) is not None:
+        return why_not_linear(inner, is_patched, is_wrapped=True)
+    index, found = _recognise(type(module))
+    if index < 0:
+        return found
+    kind, weight = _KINDS[index], own_parameter(module, "weight")
+    if reason := bindings.changed(found):
+        return reason
+    if kind is _LORA and module.lora_variant:
+        return "its head has a variant of LoRA, such as DoRA; leave it out of target_modules"
+    if not (guards.plain_floats(weight) or is_sharded(weight)):
+        return f"its head's weight is a {type(weight).__name__} of {weight.dtype}; use plain floats"
+    must_be_called = is_wrapped or not guards.can_bypass(module)
+    if is_patched and must_be_called and not class_swap.member(module, TAKES_LOSS):
+        if guards.compiling():
+            return "its head was replaced and then sharded; call patch again before compiling"
+        _adopt(module)
+    for part in kind.parts(module):
+        if reason := why_not_linear(part, is_patched):
+            return reason
+    return ""
+
+
+def modules_of(module: Any) -> list[nn.Module]:
+    """The modules of a kind that we know, among this one and its parts."""
+    if (inner := wrapped(module)) is not None:
+        return modules_of(inner)
+    index, _ = _recognise(type(module))
+    if index < 0:
+        return []
+    return [module, *(found for part in _KINDS[index].parts(module) for found in modules_of(part))]
+
+
+def _forward(module: nn.Module, x: Tensor, loss: Loss) -> Tensor:
+    kind = _KINDS[_recognise(type(module))[0]]
+    if kind.forward is None:
+        return run(kind.parts(module)[0], x, loss)
+    return kind.forward(module, x, loss)
+
+
+def run(module: nn.Module, x: Tensor, loss: Loss) -> Tensor:
+    """For a module against which `why_not_linear` has nothing."""
+    if wrapped(module) is None and guards.can_bypass(module):
+        return _forward(module, x, loss)
+    return module(x, liger_loss=loss)
