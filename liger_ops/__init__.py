@@ -22,7 +22,7 @@ from .functional import (
     tvd,
     varlen_attention,
 )
-from .hf import PatchReport, patch, unpatch
+from .hf import PatchReport, Verification, patch, unpatch, verify
 
 if backend.HAS_TRITON:
     from . import kernels  # noqa: F401  (attaches the kernels to the ops)
@@ -35,6 +35,7 @@ __version__ = "0.1.0"
 __all__ = [
     "DeviceProfile",
     "PatchReport",
+    "Verification",
     "compat",
     "cross_entropy",
     "embedding",
@@ -57,4 +58,5 @@ __all__ = [
     "unpatch",
     "use_reference",
     "varlen_attention",
+    "verify",
 ]

@@ -22,6 +22,8 @@ LAYERS = [
     "liger_ops.hf.report",
     "liger_ops.hf.engine",
     "liger_ops.hf.rules",
+    "liger_ops.hf.patching",
+    "liger_ops.hf.verification",
     "liger_ops.hf",
     "liger_ops.compat",
     "liger_ops",

@@ -1,14 +1,16 @@
 """Patches Hugging Face models, one instance at a time. It imports transformers lazily.
 
-Imports go one way: `patching` -> `rules` -> `engine`.
+Imports go one way: `verification` -> `patching` -> `rules` -> `engine`.
 """
 
 from torch_library_defs.core.moved import keep_old_paths
 
 from .patching import patch, unpatch
 from .report import PatchReport
+from .verification.result import Verification
+from .verification.verify import verify
 
-__all__ = ["PatchReport", "patch", "unpatch"]
+__all__ = ["PatchReport", "Verification", "patch", "unpatch", "verify"]
 
 keep_old_paths(
     __name__,

@@ -1,0 +1,101 @@
+"""Two other ways to take the stock step. How far they land from it is the effect of rounding."""
+
+import contextlib
+import weakref
+from collections import UserDict
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torch_library_defs.core.torch_internals import own_buffers, own_parameters, set_own_parameters
+
+from . import state
+from .step import Batch, Step, run_stock, without_autocast
+
+
+def working_dtype(model: nn.Module) -> torch.dtype:
+    """The coarsest type that the step computes in."""
+    dtypes = {p.dtype for p in model.parameters() if p.is_floating_point() and p.element_size() > 1}
+    for device in state.devices_of(model):
+        if torch.is_autocast_enabled(device.type):
+            dtypes.add(torch.get_autocast_dtype(device.type))
+    return max(dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+
+
+def uses_tf32(model: nn.Module) -> bool:
+    on_cuda = any(device.type == "cuda" for device in state.devices_of(model))
+    allowed = on_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    return allowed and working_dtype(model) == torch.float32
+
+
+def working_eps(model: nn.Module) -> float:
+    # TF32 has as many digits as fp16.
+    return torch.finfo(torch.float16 if uses_tf32(model) else working_dtype(model)).eps
+
+
+class _UpcastOnRead(UserDict[str, Any]):
+    """Takes the place of a module's dict of parameters."""
+
+    def __init__(self, parameters: dict[str, Any], upcast: Callable[[Tensor], Tensor]) -> None:
+        super().__init__(parameters)
+        self.upcast = upcast
+
+    def __getitem__(self, name: str) -> Any:
+        parameter = self.data[name]
+        return None if parameter is None else self.upcast(parameter)
+
+
+@contextlib.contextmanager
+def _upcast_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
+    """Each weight is upcast when it is read, and again in backward, so few copies live at once."""
+    sources: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
+
+    def upcast(parameter: Tensor) -> Tensor:
+        wide = parameter.to(dtype)
+        if wide is not parameter:
+            sources[wide.untyped_storage()] = parameter.detach()
+        return wide
+
+    def pack(tensor: Tensor) -> Any:
+        source = sources.get(tensor.untyped_storage()) if tensor.layout == torch.strided else None
+        if source is None:
+            return tensor.detach()
+        return source, (tensor.shape, tensor.stride(), tensor.storage_offset())
+
+    def unpack(saved: Any) -> Tensor:
+        return saved if isinstance(saved, Tensor) else saved[0].to(dtype).as_strided(*saved[1])
+
+    with without_autocast(state.devices_of(model)):
+        for module in model.modules():
+            if own_parameters(module):
+                lazy: Any = _UpcastOnRead(own_parameters(module), upcast)
+                set_own_parameters(module, lazy)
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            yield
+
+
+def precise_step(model: nn.Module, batch: Batch, dtype: torch.dtype) -> Step:
+    """The stock step in `dtype`. A parameter's gradient is rounded to its own type at the end."""
+    return run_stock(model, batch, partial(_upcast_weights, model, dtype), dtype)
+
+
+def _perturb(eps: float, seed: int, module: nn.Module, args: Any, output: Any) -> Any:
+    if not (isinstance(output, Tensor) and output.is_floating_point()):
+        return None
+    # Seeding each call makes a checkpoint's second pass draw the same numbers.
+    generator = torch.Generator(output.device).manual_seed(seed)
+    noise = torch.empty_like(output).uniform_(-eps / 2, eps / 2, generator=generator)
+    return output + noise.mul_(output.detach()).nan_to_num_(0, 0, 0)
+
+
+def perturbed_step(model: nn.Module, batch: Batch, trial: int) -> Step:
+    """The stock step, with some results of each module that has weights moved by one last digit."""
+    eps, modules = working_eps(model), list(model.modules())
+    with state.restored(model):
+        for seed, module in enumerate(modules, trial * len(modules)):
+            if own_parameters(module) or own_buffers(module):
+                module.register_forward_hook(partial(_perturb, eps, seed))
+        return run_stock(model, batch)
