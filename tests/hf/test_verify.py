@@ -2,6 +2,8 @@
 
 import contextlib
 import random
+from functools import partial
+from types import MethodType
 
 import pytest
 import torch
@@ -246,6 +248,21 @@ def test_a_model_that_accelerate_prepared(make, accelerator, device):
     )
 
 
+def test_a_forward_that_a_trainer_wrapped(accelerator, plant, device):
+    """TRL's trainers keep the bound forward in a closure, and accelerate wraps theirs."""
+    model, inputs = patched("llama", device), batch("plain", device)
+    original = model.forward
+
+    def forward(self, *, factor=2, **inputs):
+        return factor * original(**inputs).loss
+
+    model.forward = MethodType(forward, model)
+    result = liger_ops.verify(accelerator.prepare(model), **inputs)
+    assert result and FUSED_LOSS in result.ops, result
+    plant("linear_cross_entropy_total", 1.25)
+    assert not liger_ops.verify(model, **inputs)
+
+
 @pytest.fixture
 def one_rank():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -280,8 +297,7 @@ def test_fsdp_is_refused(one_rank):
 
 
 def wrap_forward(model):
-    forward = model.forward
-    model.forward = lambda **inputs: forward(**inputs)
+    model.forward = partial(model.forward)
 
 
 def add_noise(model):

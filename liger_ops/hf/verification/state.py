@@ -6,14 +6,13 @@ import random
 import re
 import sys
 from collections.abc import Iterator
-from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..engine.class_swap import is_class_forward, stock_class
-from .wrappers import remove_accelerate_autocast
+from .wrappers import make_forward_stock
 
 # The instance attributes of the patch start with this.
 _PATCH_PREFIX = "_liger"
@@ -72,18 +71,13 @@ def is_patched(model: nn.Module) -> bool:
 
 
 def make_stock(model: nn.Module) -> None:
-    """Also takes off accelerate's autocast, which holds on to the forward that it was given."""
     for module in model.modules():
         attributes, stock = vars(module), stock_class(module)
         if stock is not type(module):
             module.__class__ = stock
         for name in [name for name in attributes if name.startswith(_PATCH_PREFIX)]:
             del attributes[name]
-        remove_accelerate_autocast(module)
-        for name in ("_old_forward", "forward"):
-            bound = attributes.get(name)
-            if getattr(bound, "__self__", None) is module and is_class_forward(bound, stock):
-                attributes[name] = MethodType(stock.forward, module)
+        make_forward_stock(module)
 
 
 def replaced_forwards(model: nn.Module) -> list[str]:

@@ -1,7 +1,10 @@
-"""What trainers put round a model: the wrappers that `verify` sees through, and those it refuses."""
+"""What trainers put round a model: the wrappers that `verify` sees through, or refuses."""
 
+import contextlib
+import functools
 import inspect
-from types import MethodType
+import operator
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -9,6 +12,8 @@ from torch import nn
 
 from torch_library_defs.core.sharded import is_sharded
 from torch_library_defs.core.torch_internals import COMPOSABLE_PACKAGE, unwrapped
+
+from ..engine.class_swap import is_class_forward
 
 # The packages of the classes that spread a model over processes or devices.
 _PARALLEL_PACKAGES = (
@@ -62,8 +67,35 @@ def accelerate_autocasts(model: nn.Module) -> list[torch.autocast]:
     return [torch.autocast(block.device, block.fast_dtype, block._enabled) for block in blocks]
 
 
-def remove_accelerate_autocast(module: nn.Module) -> None:
+def _on_stock(value: Any, module: nn.Module, outer: tuple[Any, ...] = ()) -> Any:
+    """`value`, or a copy whose closures hold the module's stock forward for its patched one."""
+    if isinstance(value, MethodType) and value.__self__ is module:
+        if is_class_forward(value, type(module)):
+            return MethodType(type(module).forward, module)
+        return MethodType(_on_stock(value.__func__, module, outer), module)
+    if not isinstance(value, FunctionType) or value in outer:
+        return value
+    cells = list(value.__closure__ or ())
+    for index, cell in enumerate(cells):
+        with contextlib.suppress(ValueError):  # The cell is empty.
+            held = _on_stock(cell.cell_contents, module, (*outer, value))
+            if held is not cell.cell_contents:
+                cells[index] = CellType(held)
+    if all(map(operator.is_, cells, value.__closure__ or ())):
+        return value
+    copy = FunctionType(value.__code__, value.__globals__, None, value.__defaults__, tuple(cells))
+    copy.__kwdefaults__ = value.__kwdefaults__
+    return functools.update_wrapper(copy, value)
+
+
+def make_forward_stock(module: nn.Module) -> None:
+    """Makes a forward on the instance, such as accelerate's or TRL's, follow the stock class.
+
+    Accelerate's autocast is taken off, since the precise step must run without it.
+    """
+    attributes = vars(module)
     while (function := _autocast_function(module)) is not None:
-        attributes, inner = vars(module), function.__wrapped__
-        is_method = isinstance(attributes["forward"], MethodType)
+        inner, is_method = function.__wrapped__, isinstance(attributes["forward"], MethodType)
         attributes["forward"] = MethodType(inner, module) if is_method else inner
+    for name in attributes.keys() & {"_old_forward", "forward"}:
+        attributes[name] = _on_stock(attributes[name], module)
