@@ -10,8 +10,10 @@ import torch
 import torch.distributed as dist
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import liger_ops
+from liger_ops.hf.verification import step as verified_step
 from liger_ops.hf.verification import yardsticks
 from torch_library_defs.core.op import OPS
 
@@ -48,6 +50,10 @@ def plant(monkeypatch):
             monkeypatch.setitem(op.bodies, key, wrong(body))
 
     return plant
+
+
+def does_not_fit(*args):
+    raise torch.OutOfMemoryError
 
 
 def snapshot(model):
@@ -95,6 +101,38 @@ def test_honest_steps_agree(name, kind, dtype, autocast, device):
     assert result.gradients.rounding < (0.5 if autocast or dtype != FP32 else 1e-4)
 
 
+class Peaked(nn.Module):
+    """Like a trained head, it gives most classes less than the last digit of the likeliest."""
+
+    def __init__(self, classes=2**16):
+        super().__init__()
+        self.head = nn.Linear(4, classes)
+        self.head.weight.data *= 0.1
+        self.head.bias.data[0] = 18
+
+    def loss(self, x, labels):
+        if hasattr(self, "_liger_fused"):
+            return liger_ops.cross_entropy(self.head(x), labels)
+        return nn.functional.cross_entropy(self.head(x).float(), labels)
+
+    def forward(self, x, labels):
+        return checkpoint(self.loss, x, labels, use_reentrant=False)
+
+
+@pytest.mark.parametrize(("dtype", "upcasts"), [(FP32, True), (FP32, False), (torch.float64, True)])
+def test_the_stock_loss_s_own_rounding_is_no_alarm(dtype, upcasts, monkeypatch, device):
+    model = Peaked().to(device, dtype)
+    monkeypatch.setattr(verified_step, "patch", lambda model: setattr(model, "_liger_fused", True))
+    if not upcasts:
+        monkeypatch.setattr(yardsticks, "precise_step", does_not_fit)
+    x = torch.randn(8, 4, device=device, dtype=dtype)
+    with liger_ops.use_reference(device.type == "cpu"):
+        result = liger_ops.verify(model, x=x, labels=torch.arange(8, device=device) // 7)
+    assert result and result.ops == ("cross_entropy",), result
+    assert result.yardstick.startswith("a stock step in float64") == upcasts
+    assert result.gradients.rounding < 1e-3
+
+
 def test_the_figures_are_those_of_two_ordinary_steps(device):
     stock, model = build("llama", device).to(BF16), patched("llama", device).to(BF16)
     inputs = batch("padded", device)
@@ -132,9 +170,6 @@ def test_a_planted_error_is_caught(op, dtype, factor, plant, device):
 
 
 def test_a_model_too_big_to_upcast_gets_a_verdict(plant, monkeypatch, device):
-    def does_not_fit(*args):
-        raise torch.OutOfMemoryError
-
     monkeypatch.setattr(yardsticks, "precise_step", does_not_fit)
     model, inputs = patched("llama", device).to(BF16), batch("plain", device)
     result = liger_ops.verify(model, **inputs)

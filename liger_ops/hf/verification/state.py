@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..engine.class_swap import is_class_forward, stock_class
+from ..engine.class_swap import stock_class
 from .wrappers import make_forward_stock
 
 # The instance attributes of the patch start with this.
@@ -66,27 +66,18 @@ def _same_entries(first: Any, second: Any) -> bool:
     return list(first) == list(second) and all(first[key] is second[key] for key in first)
 
 
-def is_patched(model: nn.Module) -> bool:
-    return any(stock_class(module) is not type(module) for module in model.modules())
+def patched_modules(model: nn.Module) -> dict[str, nn.Module]:
+    return {path: m for path, m in model.named_modules() if stock_class(m) is not type(m)}
 
 
 def make_stock(model: nn.Module) -> None:
     for module in model.modules():
-        attributes, stock = vars(module), stock_class(module)
-        if stock is not type(module):
+        attributes, cls, stock = vars(module), type(module), stock_class(module)
+        if stock is not cls:
             module.__class__ = stock
         for name in [name for name in attributes if name.startswith(_PATCH_PREFIX)]:
             del attributes[name]
-        make_forward_stock(module)
-
-
-def replaced_forwards(model: nn.Module) -> list[str]:
-    """The paths of the patched modules whose `forward` is still not stock after `make_stock`."""
-    patched = [(path, m) for path, m in model.named_modules() if stock_class(m) is not type(m)]
-    with restored(model):
-        make_stock(model)
-        own = ((p, m, vars(m).get("_old_forward", vars(m).get("forward"))) for p, m in patched)
-        return [path for path, m, bound in own if bound and not is_class_forward(bound, type(m))]
+        make_forward_stock(module, cls.forward)
 
 
 def train_without_randomness(model: nn.Module) -> None:

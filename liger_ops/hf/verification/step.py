@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from liger_ops import functional
 from torch_library_defs.core.op import OPS
 from torch_library_defs.core.torch_internals import in_fake_mode, own_buffers, own_parameters
 
-from ..patching import patch
+from ..patching import patch, unpatch
 from ..rules.decoder.call import is_cache
 from . import state
 
@@ -137,7 +138,8 @@ def run(
         loss = _loss_in(model(**batch))
         if backward and loss.requires_grad:
             with without_autocast(devices):
-                loss.backward()
+                # `loss.backward` would leave the function modes that a checkpoint's rerun needs.
+                torch.autograd.backward(get_gradient_edge(loss), torch.ones_like(loss))
     return Step(loss.item(), gradients)
 
 
@@ -151,8 +153,10 @@ def run_stock(model: nn.Module, batch: Batch, *args: Any, **options: Any) -> Ste
 
 def run_patched(model: nn.Module, batch: Batch, ops: set[str]) -> Step:
     """`run` on the model as it is, or with a temporary patch if it has none. Adds to `ops`."""
-    with state.restored(model):
-        if not state.is_patched(model):
+    with state.restored(model), contextlib.ExitStack() as stack:
+        if not state.patched_modules(model):
+            # The patch may also edit what `restored` cannot see, such as a wrapper's closure.
+            stack.callback(unpatch, model)
             patch(model)
         return run(model, batch, partial(noting_ops, ops))
 

@@ -35,7 +35,8 @@ def _stock_step(model: nn.Module, batch: Batch) -> Step:
         raise torch.OutOfMemoryError(
             "verify: the stock step does not fit in memory; pass fewer or shorter rows"
         ) from error
-    if ops and (paths := state.replaced_forwards(model)):
+    paths = [path for path, m in state.patched_modules(model).items() if "forward" in vars(m)]
+    if ops and paths:
         raise ValueError(
             f"verify: the forward of {paths[0] or 'the model'} was wrapped after the patch, so "
             "the stock step would run patched code; verify before wrapping it"
@@ -55,12 +56,9 @@ def _stock_step(model: nn.Module, batch: Batch) -> Step:
 
 def _use_precise_step(model: nn.Module, batch: Batch, comparison: Comparison) -> tuple[bool, str]:
     """Returns whether it could be taken, and the words for the result."""
-    working = yardsticks.working_dtype(model)
-    if working == torch.float64:
-        return False, "nothing is more precise than float64"
     if not plain_floats(*model.parameters()):
         return False, "the weights cannot be upcast"
-    dtype = torch.float64 if working == torch.float32 else torch.float32
+    dtype = torch.float32 if yardsticks.working_dtype(model).itemsize < 4 else torch.float64
     title = f"a stock step in {_name(dtype)}"
     try:
         distances = comparison.distances(yardsticks.precise_step(model, batch, dtype))

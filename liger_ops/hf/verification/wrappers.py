@@ -13,8 +13,6 @@ from torch import nn
 from torch_library_defs.core.sharded import is_sharded
 from torch_library_defs.core.torch_internals import COMPOSABLE_PACKAGE, unwrapped
 
-from ..engine.class_swap import is_class_forward
-
 # The packages of the classes that spread a model over processes or devices.
 _PARALLEL_PACKAGES = (
     "torch.nn.parallel",
@@ -67,18 +65,18 @@ def accelerate_autocasts(model: nn.Module) -> list[torch.autocast]:
     return [torch.autocast(block.device, block.fast_dtype, block._enabled) for block in blocks]
 
 
-def _on_stock(value: Any, module: nn.Module, outer: tuple[Any, ...] = ()) -> Any:
-    """`value`, or a copy whose closures hold the module's stock forward for its patched one."""
-    if isinstance(value, MethodType) and value.__self__ is module:
-        if is_class_forward(value, type(module)):
-            return MethodType(type(module).forward, module)
-        return MethodType(_on_stock(value.__func__, module, outer), module)
+def _replaced(value: Any, old: Any, new: Any, outer: tuple[Any, ...] = ()) -> Any:
+    """`value`, or a copy of it and of its closures that holds the method `new` for `old`."""
+    if isinstance(value, MethodType) and value.__self__ is old.__self__:
+        if value == old:
+            return new
+        return MethodType(_replaced(value.__func__, old, new, outer), value.__self__)
     if not isinstance(value, FunctionType) or value in outer:
         return value
     cells = list(value.__closure__ or ())
     for index, cell in enumerate(cells):
         with contextlib.suppress(ValueError):  # The cell is empty.
-            held = _on_stock(cell.cell_contents, module, (*outer, value))
+            held = _replaced(cell.cell_contents, old, new, (*outer, value))
             if held is not cell.cell_contents:
                 cells[index] = CellType(held)
     if all(map(operator.is_, cells, value.__closure__ or ())):
@@ -88,7 +86,7 @@ def _on_stock(value: Any, module: nn.Module, outer: tuple[Any, ...] = ()) -> Any
     return functools.update_wrapper(copy, value)
 
 
-def make_forward_stock(module: nn.Module) -> None:
+def make_forward_stock(module: nn.Module, patched_forward: Any) -> None:
     """Makes a forward on the instance, such as accelerate's or TRL's, follow the stock class.
 
     Accelerate's autocast is taken off, since the precise step must run without it.
@@ -98,4 +96,5 @@ def make_forward_stock(module: nn.Module) -> None:
         inner, is_method = function.__wrapped__, isinstance(attributes["forward"], MethodType)
         attributes["forward"] = MethodType(inner, module) if is_method else inner
     for name in attributes.keys() & {"_old_forward", "forward"}:
-        attributes[name] = _on_stock(attributes[name], module)
+        old, new = MethodType(patched_forward, module), MethodType(type(module).forward, module)
+        attributes[name] = _replaced(attributes[name], old, new)

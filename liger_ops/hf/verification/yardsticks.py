@@ -8,12 +8,16 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from torch_library_defs.core.torch_internals import own_buffers, own_parameters, set_own_parameters
 
 from . import state
 from .step import Batch, Step, run_stock, without_autocast
+
+_LOG_SOFTMAXES = (F.cross_entropy, F.log_softmax, torch.log_softmax, Tensor.log_softmax)
 
 
 def working_dtype(model: nn.Module) -> torch.dtype:
@@ -32,8 +36,31 @@ def uses_tf32(model: nn.Module) -> bool:
 
 
 def working_eps(model: nn.Module) -> float:
-    # TF32 has as many digits as fp16.
-    return torch.finfo(torch.float16 if uses_tf32(model) else working_dtype(model)).eps
+    # TF32 has as many digits as fp16, and even a float64 model computes its norms in fp32.
+    dtype = torch.float16 if uses_tf32(model) else working_dtype(model)
+    return max(torch.finfo(dtype).eps, torch.finfo(torch.float32).eps)
+
+
+class _Float64Loss(TorchFunctionMode):
+    """Computes in float64 the loss that transformers casts to fp32, whatever the model's dtype.
+
+    An fp32 softmax over a large vocabulary drops the smallest terms of its sum, above all on a CPU.
+    That is most of a trained model's rounding, and a yardstick that shared it would not see it.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _LOG_SOFTMAXES or not (args and _is_fp32(args[0])):
+            return func(*args, **(kwargs or {}))
+        options = {name: _widened(value) for name, value in (kwargs or {}).items()}
+        return func(*map(_widened, args), **options).to(options.get("dtype") or torch.float32)
+
+
+def _is_fp32(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype == torch.float32
+
+
+def _widened(value: Any) -> Any:
+    return value.double() if _is_fp32(value) else value
 
 
 class _UpcastOnRead(UserDict[str, Any]):
@@ -73,7 +100,8 @@ def _upcast_weights(model: nn.Module, dtype: torch.dtype) -> Iterator[None]:
             if own_parameters(module):
                 lazy: Any = _UpcastOnRead(own_parameters(module), upcast)
                 set_own_parameters(module, lazy)
-        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+        loss = _Float64Loss if dtype == torch.float64 else contextlib.nullcontext
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack), loss():
             yield
 
 
@@ -98,4 +126,6 @@ def perturbed_step(model: nn.Module, batch: Batch, trial: int) -> Step:
         for seed, module in enumerate(modules, trial * len(modules)):
             if own_parameters(module) or own_buffers(module):
                 module.register_forward_hook(partial(_perturb, eps, seed))
-        return run_stock(model, batch)
+        # A GPU sums more exactly, and may have no room for a float64 loss.
+        on_cpu = all(device.type == "cpu" for device in state.devices_of(model))
+        return run_stock(model, batch, _Float64Loss if on_cpu else contextlib.nullcontext)
