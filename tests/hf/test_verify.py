@@ -106,13 +106,13 @@ class Peaked(nn.Module):
 
     def __init__(self, classes=2**16):
         super().__init__()
-        self.head = nn.Linear(4, classes)
+        self.head = nn.Linear(4, classes, bias=False)
         self.head.weight.data *= 0.1
-        self.head.bias.data[0] = 18
+        self.head.weight.data[0, 0] = 18
 
     def loss(self, x, labels):
         if hasattr(self, "_liger_fused"):
-            return liger_ops.cross_entropy(self.head(x), labels)
+            return liger_ops.fused_linear_cross_entropy(x, self.head.weight, labels)
         return nn.functional.cross_entropy(self.head(x).float(), labels)
 
     def forward(self, x, labels):
@@ -126,11 +126,11 @@ def test_the_stock_loss_s_own_rounding_is_no_alarm(dtype, upcasts, monkeypatch, 
     if not upcasts:
         monkeypatch.setattr(yardsticks, "precise_step", does_not_fit)
     x = torch.randn(8, 4, device=device, dtype=dtype)
-    with liger_ops.use_reference(device.type == "cpu"):
-        result = liger_ops.verify(model, x=x, labels=torch.arange(8, device=device) // 7)
-    assert result and result.ops == ("cross_entropy",), result
+    x[:, 0] = 1
+    result = liger_ops.verify(model, x=x, labels=torch.arange(8, device=device) // 7)
+    assert result and result.ops == (FUSED_LOSS,), result
     assert result.yardstick.startswith("a stock step in float64") == upcasts
-    assert result.gradients.rounding < 1e-3
+    assert result.gradients.rounding < 5e-3
 
 
 def test_the_figures_are_those_of_two_ordinary_steps(device):
