@@ -101,6 +101,14 @@ def test_honest_steps_agree(name, kind, dtype, autocast, device):
     assert result.gradients.rounding < (0.5 if autocast or dtype != FP32 else 1e-4)
 
 
+@cpu_only
+def test_a_router_s_flipped_tie_is_no_alarm():
+    model = patched("qwen3_moe").to(BF16)
+    ids = torch.randint(3, 90, (2, 28), generator=torch.Generator().manual_seed(16))
+    result = liger_ops.verify(model, input_ids=ids, labels=ids)
+    assert result, result
+
+
 class Peaked(nn.Module):
     """Like a trained head, it gives most classes less than the last digit of the likeliest."""
 

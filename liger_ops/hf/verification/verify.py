@@ -21,7 +21,7 @@ from .step import Batch, Step
 _PRECISE_FACTOR = 2.0
 # A perturbed step's distance is between two rounded steps already.
 _PERTURBED_FACTOR = 1.25
-_PERTURBED_STEPS = 8
+_PERTURBED_STEPS = 16
 
 
 def _stock_step(model: nn.Module, batch: Batch) -> Step:

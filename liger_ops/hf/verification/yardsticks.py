@@ -120,8 +120,9 @@ def _perturb(eps: float, seed: int, module: nn.Module, args: Any, output: Any) -
 
 
 def perturbed_step(model: nn.Module, batch: Batch, trial: int) -> Step:
-    """The stock step, with some results of each module that has weights moved by one last digit."""
-    eps, modules = working_eps(model), list(model.modules())
+    """The stock step, with the results of each module that has weights moved in their last digits."""
+    # Later trials move them further, to reach any near tie of a router that the patch has flipped.
+    eps, modules = working_eps(model) * (1 + trial / 4), list(model.modules())
     with state.restored(model):
         for seed, module in enumerate(modules, trial * len(modules)):
             if own_parameters(module) or own_buffers(module):
