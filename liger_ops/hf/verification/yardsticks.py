@@ -120,7 +120,7 @@ def _perturb(eps: float, seed: int, module: nn.Module, args: Any, output: Any) -
 
 
 def perturbed_step(model: nn.Module, batch: Batch, trial: int) -> Step:
-    """The stock step, with the results of each module that has weights moved in their last digits."""
+    """The stock step, with the outputs of modules that have weights moved in their last digits."""
     # Later trials move them further, to reach any near tie of a router that the patch has flipped.
     eps, modules = working_eps(model) * (1 + trial / 4), list(model.modules())
     with state.restored(model):
