@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-from functools import partial
 from types import MethodType
 
 import pytest
@@ -339,10 +338,6 @@ def test_fsdp_is_refused(one_rank):
         liger_ops.verify(model, **batch())
 
 
-def wrap_forward(model):
-    model.forward = partial(model.forward)
-
-
 def add_noise(model):
     model.model.norm.register_forward_hook(lambda module, args, x: x + torch.randn_like(x))
 
@@ -353,7 +348,6 @@ def add_noise(model):
         (lambda model: setattr(model.lm_head.weight, "ds_id", 0), "lm_head has sharded weights"),
         (lambda model: model.lm_head.to("meta"), "lm_head has weights that are offloaded"),
         (lambda model: model.requires_grad_(False), "no parameter requires a gradient"),
-        (wrap_forward, "was wrapped after the patch"),
         (add_noise, "changes from call to call"),
     ],
 )

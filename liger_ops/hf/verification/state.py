@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ..engine.class_swap import stock_class
-from .wrappers import make_forward_stock
+from .wrappers import remove_autocast
 
 # The instance attributes of the patch start with this.
 _PATCH_PREFIX = "_liger"
@@ -66,18 +66,18 @@ def _same_entries(first: Any, second: Any) -> bool:
     return list(first) == list(second) and all(first[key] is second[key] for key in first)
 
 
-def patched_modules(model: nn.Module) -> dict[str, nn.Module]:
-    return {path: m for path, m in model.named_modules() if stock_class(m) is not type(m)}
+def is_patched(model: nn.Module) -> bool:
+    return any(stock_class(module) is not type(module) for module in model.modules())
 
 
 def make_stock(model: nn.Module) -> None:
     for module in model.modules():
-        attributes, cls, stock = vars(module), type(module), stock_class(module)
-        if stock is not cls:
+        attributes, stock = vars(module), stock_class(module)
+        if stock is not type(module):
             module.__class__ = stock
         for name in [name for name in attributes if name.startswith(_PATCH_PREFIX)]:
             del attributes[name]
-        make_forward_stock(module, cls.forward)
+        remove_autocast(module)
 
 
 def train_without_randomness(model: nn.Module) -> None:

@@ -154,7 +154,7 @@ def run_stock(model: nn.Module, batch: Batch, *args: Any, **options: Any) -> Ste
 def run_patched(model: nn.Module, batch: Batch, ops: set[str]) -> Step:
     """`run` on the model as it is, or with a temporary patch if it has none. Adds to `ops`."""
     with state.restored(model), contextlib.ExitStack() as stack:
-        if not state.patched_modules(model):
+        if not state.is_patched(model):
             # The patch may also edit what `restored` cannot see, such as a wrapper's closure.
             stack.callback(unpatch, model)
             patch(model)

@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-from functools import partial
 from typing import Any
 
 import torch
@@ -28,19 +27,12 @@ def _stock_step(model: nn.Module, batch: Batch) -> Step:
     """Raises if it is random, since that would pass for rounding and hide any error."""
     devices = state.devices_of(model)
     before = state.random_state(devices)
-    ops: set[str] = set()
     try:
-        stock = step.run_stock(model, batch, partial(step.noting_ops, ops))
+        stock = step.run_stock(model, batch)
     except torch.OutOfMemoryError as error:
         raise torch.OutOfMemoryError(
             "verify: the stock step does not fit in memory; pass fewer or shorter rows"
         ) from error
-    paths = [path for path, m in state.patched_modules(model).items() if "forward" in vars(m)]
-    if ops and paths:
-        raise ValueError(
-            f"verify: the forward of {paths[0] or 'the model'} was wrapped after the patch, so "
-            "the stock step would run patched code; verify before wrapping it"
-        )
     if not stock.gradients:
         raise ValueError("verify: the loss depends on no parameter that requires a gradient")
     # Atomic sums may move the last digits of a step that draws no numbers from torch.

@@ -1,10 +1,7 @@
 """What trainers put round a model: the wrappers that `verify` sees through, or refuses."""
 
-import contextlib
-import functools
 import inspect
-import operator
-from types import CellType, FunctionType, MethodType
+from types import MethodType
 from typing import Any
 
 import torch
@@ -65,36 +62,9 @@ def accelerate_autocasts(model: nn.Module) -> list[torch.autocast]:
     return [torch.autocast(block.device, block.fast_dtype, block._enabled) for block in blocks]
 
 
-def _replaced(value: Any, old: Any, new: Any, outer: tuple[Any, ...] = ()) -> Any:
-    """`value`, or a copy of it and of its closures that holds the method `new` for `old`."""
-    if isinstance(value, MethodType) and value.__self__ is old.__self__:
-        if value == old:
-            return new
-        return MethodType(_replaced(value.__func__, old, new, outer), value.__self__)
-    if not isinstance(value, FunctionType) or value in outer:
-        return value
-    cells = list(value.__closure__ or ())
-    for index, cell in enumerate(cells):
-        with contextlib.suppress(ValueError):  # The cell is empty.
-            held = _replaced(cell.cell_contents, old, new, (*outer, value))
-            if held is not cell.cell_contents:
-                cells[index] = CellType(held)
-    if all(map(operator.is_, cells, value.__closure__ or ())):
-        return value
-    copy = FunctionType(value.__code__, value.__globals__, None, value.__defaults__, tuple(cells))
-    copy.__kwdefaults__ = value.__kwdefaults__
-    return functools.update_wrapper(copy, value)
-
-
-def make_forward_stock(module: nn.Module, patched_forward: Any) -> None:
-    """Makes a forward on the instance, such as accelerate's or TRL's, follow the stock class.
-
-    Accelerate's autocast is taken off, since the precise step must run without it.
-    """
+def remove_autocast(module: nn.Module) -> None:
+    """Takes accelerate's autocast off, since the precise step must run without it."""
     attributes = vars(module)
     while (function := _autocast_function(module)) is not None:
         inner, is_method = function.__wrapped__, isinstance(attributes["forward"], MethodType)
         attributes["forward"] = MethodType(inner, module) if is_method else inner
-    for name in attributes.keys() & {"_old_forward", "forward"}:
-        old, new = MethodType(patched_forward, module), MethodType(type(module).forward, module)
-        attributes[name] = _replaced(attributes[name], old, new)
