@@ -65,7 +65,8 @@ def _probe_decoders(plans: dict[str, Plan]) -> None:
     decoders = {path: plan for path, plan in plans.items() if decoder_rule.is_decoder(plan)}
     for path, plan in decoders.items():
         holders = [plans[outer] for outer in plans if not outer or path.startswith(f"{outer}.")]
-        decoder_rule.probe_and_report(plan, by_module, unpad_rule.check_callers(plan, holders))
+        why_padded = unpad_rule.check_callers(plan, holders)
+        decoder_rule.probe_and_report(plan, by_module, holders, why_padded)
         decoder_rule.expect_requests(plan, unpad_rule.fused_requester(holders))
     if decoders:
         return
@@ -90,11 +91,14 @@ def _plan_compile(model: nn.Module, plans: dict[str, Plan]) -> set[nn.Module]:
     return layers
 
 
-def _report(plans: dict[str, Plan]) -> PatchReport:
+def _report(plans: dict[str, Plan], compiled: set[nn.Module]) -> PatchReport:
+    inside = {module for layer in compiled for module in layer.modules()}
     replaced: list[Entry] = []
     left: list[Entry] = []
     for path, plan in plans.items():
         for kind, is_replaced, detail in dict.fromkeys(plan.findings):
+            if is_replaced and kind in ("norms", "gated", "rotary") and plan.module in inside:
+                detail += ", but Inductor's own code when the layer runs compiled"
             (replaced if is_replaced else left).append(
                 Entry(kind, path, plan.stock.__name__, detail)
             )
@@ -195,7 +199,7 @@ def patch(
     plans = {path: _plan(module, options, shared_probes) for path, module in model.named_modules()}
     _probe_decoders(plans)
     compiled = _plan_compile(model, plans) if compile else set()
-    report = _report(plans)
+    report = _report(plans, compiled)
     if strict and any(entry.kind not in defaulted for entry in report.left):
         raise ValueError(f"patch: strict=True, and some modules would be left:\n{report}")
     guards.load_sharding_rules()

@@ -8,7 +8,7 @@ import torch
 import liger_ops
 
 from .families import FAMILY, batch, build, ops_on_uneven_batches
-from .steps import FUSED_LOSS, Compiled, assert_same, compare, cpu_only, kinds, step
+from .steps import FUSED_LOSS, Compiled, assert_same, compare, cpu_only, step
 
 pytestmark = cpu_only
 either_order = pytest.mark.parametrize("order", ["patch first", "patch last"])
@@ -55,12 +55,7 @@ def test_lora_on_the_head_or_the_embedding_gets_its_gradient(target, order):
     actual = compare(patched, stock, batch())
     gradients = [gradient for name, gradient in actual.values.items() if target in name]
     assert len(gradients) == 2 and all(gradient.any() for gradient in gradients)
-    assert (FUSED_LOSS in actual.ops) == (target != "lm_head")
-
-
-def test_an_adapter_on_the_head_is_reported():
-    report = liger_ops.patch(lora(["lm_head"])(build("llama")))
-    assert kinds(report.left) == {"loss_head", "unpad"}
+    assert FUSED_LOSS in actual.ops
 
 
 @either_order
@@ -140,9 +135,7 @@ def test_accelerate_mixed_precision_wrapper(order):
         AcceleratorState._reset_state(reset_partial_state=True)
     actual, expected = patched(**batch()), stock(**batch())
     torch.testing.assert_close(actual.loss, expected.loss, rtol=2**-8, atol=0)
-    assert (actual.logits is None) == (order == "patch first")
-    if order == "patch last":
-        assert kinds(liger_ops.patch(patched).left) == {"loss_head", "unpad"}
+    assert actual.logits is None and not liger_ops.patch(patched).left
 
 
 def _accelerate_hook(module):

@@ -130,7 +130,9 @@ def test_a_layer_that_mixes_tokens_keeps_the_padding(mixer, when):
     for model in (stock, patched):
         model.model.layers[3].mlp = Mixing(model.model.layers[3].mlp, MIXERS[mixer])
     if when == "before the patch":
-        assert kinds(liger_ops.patch(patched).left) == {"unpad"}
+        # A mean over the batch also makes a row alone differ from that row in a batch.
+        left = {"unpad", "attention"} if mixer == "mean of the batch" else {"unpad"}
+        assert kinds(liger_ops.patch(patched).left) == left
     assert tokens_in_layers(patched, stock, padded_batch("both sides", "real pairs")) == EVERY_TOKEN
 
 

@@ -8,6 +8,7 @@ import dis
 import sys
 from collections.abc import Iterator
 from functools import cache, partial
+from logging import Logger
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -19,8 +20,10 @@ from torch_library_defs.core.torch_internals import constant_while_tracing
 # Code from these packages computes what a probe sees it compute, whatever else it reads or stores.
 _LIBRARIES = {
     *("torch", "transformers", "kernels", "peft", "accelerate", "deepspeed", "bitsandbytes"),
-    *("torchao", "liger_ops", "torch_library_defs"),
+    *("torchao", "numpy", "liger_ops", "torch_library_defs"),
 }
+_WRITING_WORDS = ("append", "extend", "insert", "add", "update", "setdefault", "__setitem__")
+_CACHED_FUNCTION: Any = type(cache(id))
 _IMMUTABLE = (str, int, float, type(None), torch.dtype)
 
 
@@ -48,6 +51,8 @@ class Reach(NamedTuple):
     # The mutable objects that such functions read, and whether they assign to anything but locals.
     state: tuple[Any, ...]
     stores: bool
+    # Whether one of them may write to such an object, as by appending to a global list.
+    records: bool
 
     @property
     def is_pure(self) -> bool:
@@ -58,6 +63,8 @@ def module_of(code: Any) -> str:
     """The module that defines a function, a class, or an object's class."""
     if isinstance(code, MethodType):
         code = code.__func__
+    if type(code) is _CACHED_FUNCTION:
+        return module_of(code.__wrapped__)
     if isinstance(code, FunctionType):
         # `__module__` would mislead, since `functools.wraps` copies it from the wrapped function.
         return code.__globals__.get("__name__", "")
@@ -117,6 +124,7 @@ def _read(function_code: CodeType) -> tuple[list[list[str]], set[str], bool]:
             elif step.opname != "EXTENDED_ARG":
                 in_chain = False
             is_nonlocal = step.opname == "STORE_DEREF" and step.argval in function_code.co_freevars
+            words |= {"__setitem__"} if step.opname == "STORE_SUBSCR" else set()
             stores |= is_nonlocal or step.opname in ("STORE_ATTR", "STORE_GLOBAL")
     return chains, words, stores
 
@@ -141,7 +149,7 @@ class _Search:
         self.words: set[str] = set()
         self.foreign: list[tuple[str, Any]] = []
         self.state: list[Any] = []
-        self.stores = False
+        self.stores = self.records = False
         self._seen: dict[int, Any] = {}
 
     def bind(self, owner: Any, name: str) -> Any:
@@ -164,6 +172,9 @@ class _Search:
         elif is_foreign(function) and not isinstance(value, ModuleType):
             if not is_immutable(value):
                 self.state.append(value)
+                _, words, stores = _read(function.__code__)
+                writes = stores or not words.isdisjoint(_WRITING_WORDS)
+                self.records |= writes and is_foreign(value) and not isinstance(value, Logger)
             elif self.numbers or type(value) not in (int, float):
                 self.bind(owner, name)
 
@@ -234,8 +245,8 @@ def reach(*roots: Any, numbers: bool = True) -> Reach:
     if identity not in _keys:
         _keys[identity] = f"bindings_{len(_keys)}"
         setattr(_by_key, _keys[identity], tuple(search.bindings.values()))
-    found = (frozenset(search.words), tuple(search.foreign), tuple(search.state), search.stores)
-    return Reach(_keys[identity], *found)
+    found = (frozenset(search.words), tuple(search.foreign), tuple(search.state))
+    return Reach(_keys[identity], *found, search.stores, search.records)
 
 
 @constant_while_tracing

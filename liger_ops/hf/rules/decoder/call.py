@@ -49,6 +49,8 @@ class Permissions(NamedTuple):
     fully_masked_reads_row: bool = True
     # Whether the layers go without the cache that the config, and not the caller, asked for.
     drops_cache: bool = False
+    # Whether the caller passed a cache. One that the decoder makes for itself is empty.
+    is_given_cache: bool = True
     # The kinds that the report promised for such a call, each with the reason if it cannot be kept.
     promised: tuple[tuple[str, str], ...] = ()
 
@@ -72,13 +74,21 @@ def _cache_in(arguments: dict[str, Any]) -> Any:
     return None
 
 
-def _is_ordinary_causal_mask(arguments: dict[str, Any]) -> bool:
+def _is_empty(cache: Any) -> bool:
+    length = cache.get_seq_length()
+    # Some caches count in a tensor, which a trace cannot branch on.
+    return not (isinstance(length, Tensor) and guards.compiling()) and not length
+
+
+def _is_ordinary_causal_mask(arguments: dict[str, Any], is_given_cache: bool) -> bool:
     """Whether the mask depends on nothing but padding and positions."""
     for name, value in arguments.items():
         if value is not None and name not in _MASK_ARGUMENTS and not is_cache(value):
             return False
     cache, embeds = _cache_in(arguments), arguments.get("inputs_embeds")
-    if cache is not None and (type(cache).__name__ != "DynamicCache" or cache.get_seq_length()):
+    if cache is not None and type(cache).__name__ != "DynamicCache":
+        return False
+    if cache is not None and is_given_cache and not _is_empty(cache):
         return False
     if not getattr(arguments.get("config"), "is_causal", True) or not guards.plain_floats(embeds):
         return False
@@ -123,7 +133,7 @@ class DecoderCall:
         # The flat indices of the tokens that the layers get, once the padding has been removed.
         self.kept: Tensor | None = None
         self._layout: VarlenLayout | None = None
-        self._has_window = False
+        self._has_built_mask = self._has_window = False
         # By id, each tensor and its kept tokens. Holding the tensor stops its id from being reused.
         self._gathered: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -142,7 +152,7 @@ class DecoderCall:
                     return False
             if _cache_in(arguments) is not _cache_in(self._arguments):
                 return False
-        return _is_ordinary_causal_mask(arguments)
+        return _is_ordinary_causal_mask(arguments, self.permissions.is_given_cache)
 
     def _checks_for_plain_batch(self, embeds: Tensor) -> bool:
         """Whether to wait for the device, to give SDPA a batch that is neither padded nor packed.
@@ -163,7 +173,7 @@ class DecoderCall:
 
     def mask(self, create: Any, default_positions: bool, /, **arguments: Any) -> Any:
         """Takes the place of `create(**arguments)`."""
-        permissions = self.permissions
+        permissions, self._has_built_mask = self.permissions, True
         is_probed, window = self._window_of(create, arguments.get("config"))
         if not (is_probed and self._can_replace_mask(arguments)):
             self.may_unpad = False
@@ -224,6 +234,8 @@ class DecoderCall:
 
     def before_layers(self, hidden: Tensor) -> Tensor:
         """Removes the padding, if that is allowed."""
+        if not self._has_built_mask:
+            self._warn(("attention", "unpad"), _UNUSUAL_MASK)
         real = None if self.inputs is None else self.inputs.real
         if not self.may_unpad or real is None or hidden.shape[:2] != real.shape:
             return hidden

@@ -8,6 +8,7 @@ from ...engine.plan import Plan
 from ..attention.runtime import TAKES_DOCUMENT_MASK
 from .edit import edit_decoder, find_decoder
 from .monitor import Monitor
+from .probe import refuse_all
 from .request import TAKES_REQUEST
 from .runtime import wrap_decoder
 
@@ -36,8 +37,18 @@ def layers_of(plan: Plan) -> nn.ModuleList | None:
     return plan.notes.get(_LAYERS)
 
 
+def _builds_masks(holder: Plan) -> bool:
+    """Whether a module above a decoder makes the dense masks for it, as multimodal ones may."""
+    method = holder.method("forward")
+    names = () if method is None or is_decoder(holder) else method.function.__code__.co_names
+    return any(name.startswith(("create_masks", "create_causal_mask")) for name in names)
+
+
 def probe_and_report(
-    plan: Plan, plans: dict[nn.Module, Plan], why_callers_need_padding: str | None
+    plan: Plan,
+    plans: dict[nn.Module, Plan],
+    holders: list[Plan],
+    why_callers_need_padding: str | None,
 ) -> None:
     """Probes a decoder as it will be once the plans are applied, and adds the findings."""
     monitor = plan.runtime_state
@@ -47,6 +58,8 @@ def probe_and_report(
 
     verdict = monitor.probe(takes_document_mask)
     monitor.scan(takes_document_mask)
+    if any(map(_builds_masks, holders)):
+        verdict = refuse_all("the model that holds it builds dense masks for it")
 
     def report(kind: str, reason: str | None, detail: str) -> None:
         if plan.options[kind] and reason:

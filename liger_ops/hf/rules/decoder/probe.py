@@ -6,7 +6,6 @@ for itself shows as a result or a gradient that changes when the rows are laid e
 
 from collections.abc import Callable
 from functools import partial
-from logging import Logger
 from typing import Any, NamedTuple
 
 import torch
@@ -51,7 +50,7 @@ class Verdict(NamedTuple):
     bypassed: str = bindings.reach().key
 
 
-def _refuse_all(reason: str) -> Verdict:
+def refuse_all(reason: str) -> Verdict:
     return Verdict(reason, reason, reason)
 
 
@@ -177,17 +176,17 @@ def _probe_twin(
         before, stock, after = twin.remembered(), twin.run(), twin.remembered()
     except Exception as error:
         cause = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
-        return _refuse_all(f"it could not be probed on the CPU ({cause})")
+        return refuse_all(f"it could not be probed on the CPU ({cause})")
     counts_positions, config = twin.counts_positions, twin.decoder.config
     recognised = (mask_probe.recognise(create, config) for create in mask_creators)
     masks = tuple(mask for mask in recognised if mask is not None)
     if not masks:
-        return _refuse_all("its mask is not transformers' causal one")
+        return refuse_all("its mask is not transformers' causal one")
 
     # transformers drops a mask that hides nothing, and we may not, so that must make no difference.
     unmasked, stock_first_row = twin.attempt(padded=False), stock[0][:_LENGTH]
     if not (unmasked and probe.same_results([unmasked[0]], [stock_first_row])):
-        return _refuse_all(_NEEDS_MASK)
+        return refuse_all(_NEEDS_MASK)
 
     # This form matches no function, so the layers get a `DocumentMask` and run the stock attention.
     no_op_form = AttentionForm(None, has_sinks=False, zeroes_fully_masked=False, other_options=())
@@ -196,12 +195,12 @@ def _probe_twin(
     padded = DecoderCall(permissions)
     edited, calls = twin.attempt(padded), twin.attention_calls()
     if edited is not None and padded.inputs is None:
-        return _refuse_all("it asks transformers for a mask with options of its own")
+        return refuse_all("it asks transformers for a mask with options of its own")
     if not (calls and probe.same_results(edited, stock)):
         reason = "its layers do more with the mask than pass it to an attention function"
         return Verdict(None, reason, reason, masks)
     if not all(map(_is_causal, calls)):
-        return _refuse_all(_NEEDS_MASK)
+        return refuse_all(_NEEDS_MASK)
 
     why_not_unpad, unpadded = None, DecoderCall(permissions._replace(unpad=True))
     if layers_name is None:
@@ -229,12 +228,12 @@ def probe_decoder(
     """`takes_document_mask` picks out the modules whose attention call is, or will be, edited."""
     implementation = decoder.config._attn_implementation
     if implementation not in ("sdpa", "eager"):
-        return _refuse_all(f"its attention is {implementation}, not sdpa or eager")
+        return refuse_all(f"its attention is {implementation}, not sdpa or eager")
     if not getattr(decoder.config, "is_causal", True):
-        return _refuse_all("its attention is not causal")
-    # A twin shares these with the real decoder, so a probe could both miss and corrupt them.
-    if any(bindings.is_foreign(x) and not isinstance(x, Logger) for x in code.state):
-        return _refuse_all("its code uses a global list or object, which may record its tokens")
+        return refuse_all("its attention is not causal")
+    # A twin would write to the very object that the real decoder does.
+    if code.records:
+        return refuse_all("its code writes to a global list or object, which may hold its tokens")
     with without_dispatch_modes(), probe.probing():
         verdict = _probe_twin(decoder, mask_creators, layers_name, takes_document_mask)
     attention_function = verdict.form and verdict.form.function

@@ -115,6 +115,7 @@ def _permissions(
         fully_masked_reads_row=verdict.form is None or not verdict.form.zeroes_fully_masked,
         # With a cache, every compiled layer would need a graph of its own.
         drops_cache=not unusual and options["compile"] and decoder.training,
+        is_given_cache=any(map(is_cache, arguments.values())),
         promised=tuple([(kind, reason) for kind, reason in reasons if kind in monitor.listed]),
     )
 

@@ -1,6 +1,7 @@
 """Recognises norm modules by probing them, and finds the residual sums that feed an RMS norm."""
 
 import ast
+import inspect
 import itertools
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -115,6 +116,11 @@ def _probe(
     return None
 
 
+def _takes_more_inputs(stock: Any) -> bool:
+    _, *parameters = inspect.signature(stock.forward).parameters.values()
+    return sum(each.kind is each.POSITIONAL_OR_KEYWORD for each in parameters) > 1
+
+
 def _recognise(module: Any) -> NormForm | None:
     if not isinstance(module, nn.Module) or own_modules(module) or own_buffers(module):
         return None
@@ -123,6 +129,9 @@ def _recognise(module: Any) -> NormForm | None:
     if len(weights) > 2 or len(shapes) > 1 or any(len(s) != 1 or s == (0,) for s in shapes):
         return None
     stock = stock_class(module)
+    # A norm that can be given more, such as a gate, is likely to be given it.
+    if _takes_more_inputs(stock):
+        return None
     code = bindings.reach(stock)
     settings = probe.settings_of(module, stock, code, *weights)
     if settings is None:
@@ -187,6 +196,11 @@ def add_to(plan: Plan) -> None:
     elif isinstance(plan.module, nn.RMSNorm) and plan.module.eps is None:
         plan.report_left("norms", "its eps is None, which follows the input's dtype")
     elif plan.stock.__name__.endswith(("Norm", "NormGated")):
-        plan.report_left("norms", "it is not rms_norm or layer_norm over the last dimension")
+        reason = "it is not rms_norm or layer_norm over the last dimension"
+        if _takes_more_inputs(plan.stock):
+            reason = "it takes a second input, such as a gate"
+        elif bindings.is_liger_kernel(plan.stock):
+            reason = bindings.replaced("it", plan.stock)
+        plan.report_left("norms", reason)
     else:
         _fuse_residual_sums(plan)

@@ -169,6 +169,14 @@ def _masks_router_logits(method: Method, reads: list[ast.Name]) -> ast.expr:
     return ast.Constant(not reads)
 
 
+def _tested_for_none(test: ast.Compare) -> list[ast.expr]:
+    """`outputs`, in a test like `outputs.field is not None`."""
+    match test:
+        case ast.Compare(ast.Attribute(owner), [ast.Is() | ast.IsNot()], [ast.Constant(None)]):
+            return [owner]
+    return []
+
+
 def _is_known_at_the_start(method: Method, node: ast.AST) -> bool:
     """Whether the expression has the same value before the decoder runs, but for its device."""
     for name in {found.id for found in walk(node) if isinstance(found, ast.Name)}:
@@ -224,7 +232,8 @@ def _add_request(plan: Plan, method: Method, path: LogitsPath) -> bool:
     if not _is_known_at_the_start(method, loss):
         return False
 
-    router_reads = [use for use in reads if field_of[use] == "router_logits"]
+    tested = [use for test in method.nodes(ast.Compare) for use in _tested_for_none(test)]
+    router_reads = [use for use in reads if field_of[use] == "router_logits" and use not in tested]
     masks_router_logits = _masks_router_logits(method, router_reads)
     logits_to_keep: ast.expr = ast.Constant(0)
     if "logits_to_keep" in method.parameters:
