@@ -1,0 +1,1 @@
+"""Every causal-LM family of the installed transformers, shrunk, stock against patched."""

@@ -1,0 +1,57 @@
+"""The families of the installed transformers, and a tiny model of each."""
+
+from unittest import mock
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from ..families import randomise_vectors
+from .shrink import shrink
+
+NAMES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+MOST_ELEMENTS = 5_000_000
+
+
+class TooLargeError(Exception):
+    pass
+
+
+def model_class(name):
+    return getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[name])
+
+
+def offline():
+    """Some families look for kernels or backbones on the Hub."""
+    return mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+def _small_config(cls, spare_layers):
+    config = shrink(cls.config_class(), spare_layers)
+    with torch.device("meta"):
+        empty = cls(config)
+    elements = sum(tensor.numel() for tensor in (*empty.parameters(), *empty.buffers()))
+    if elements > MOST_ELEMENTS:
+        raise TooLargeError(f"{elements} elements")
+    return config
+
+
+def build(name):
+    """A stock model in training mode, with the same weights every time."""
+    cls = model_class(name)
+    with offline():
+        try:
+            config = _small_config(cls, spare_layers=0)
+        except Exception:  # Layers that share weights, or run in a loop, need one more.
+            config = _small_config(cls, spare_layers=1)
+        torch.manual_seed(0)
+        model = cls(config)
+    # Weights this large make attention depend on positions, and take activations out of their
+    # linear range. Some families would start a router or a projection at zero.
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() > 1 and parameter.is_floating_point():
+                parameter.normal_(std=0.15)
+    # transformers guesses this from the class's name, with a warning that breaks a graph.
+    model.loss_type = model.loss_type or "ForCausalLM"
+    return randomise_vectors(model).train()
