@@ -37,7 +37,7 @@ def _step(model, batch_name, call=None):
     model.zero_grad()
     torch.manual_seed(0)
     # Some families write into their labels.
-    output = (call or model)(**copy.deepcopy(BATCHES[batch_name]))
+    output = (model if call is None else call)(**copy.deepcopy(BATCHES[batch_name]))
     output.loss.backward()
     gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     return Step(output, {"loss": output.loss.detach(), **gradients}, set())

@@ -1,12 +1,13 @@
 """The families of the installed transformers, and a tiny model of each."""
 
+import copy
 from unittest import mock
 
 import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from ..families import randomise_vectors
+from ..families import batch
 from .shrink import shrink
 
 NAMES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
@@ -36,6 +37,19 @@ def _small_config(cls, spare_layers):
     return config
 
 
+@torch.no_grad()
+def _randomise(model):
+    for parameter in filter(torch.is_floating_point, model.parameters()):
+        if parameter.dim() > 1:
+            # Weights this large make attention depend on positions, and take activations out of
+            # their linear range. Some families would start a router or a projection at zero.
+            parameter.normal_(std=0.15)
+        else:
+            # Norm weights start as ones and biases as zeros, which would hide a wrong use of either.
+            size = parameter.abs().max().clamp(max=1).item() or 1
+            parameter.add_(0.3 * size * torch.randn_like(parameter))
+
+
 def build(name):
     """A stock model in training mode, with the same weights every time."""
     cls = model_class(name)
@@ -46,12 +60,12 @@ def build(name):
             config = _small_config(cls, spare_layers=1)
         torch.manual_seed(0)
         model = cls(config)
-    # Weights this large make attention depend on positions, and take activations out of their
-    # linear range. Some families would start a router or a projection at zero.
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.dim() > 1 and parameter.is_floating_point():
-                parameter.normal_(std=0.15)
+    _randomise(model)
     # transformers guesses this from the class's name, with a warning that breaks a graph.
     model.loss_type = model.loss_type or "ForCausalLM"
-    return randomise_vectors(model).train()
+    if getattr(config, "output_router_logits", False):
+        try:
+            copy.deepcopy(model)(**batch(), use_cache=False)
+        except Exception:  # The stock balancing loss of some families fails.
+            model.config.output_router_logits = False
+    return model.train()

@@ -38,7 +38,7 @@ RULES = {
     r"pad_(token_id|index)": lambda value: value if value in (0, 1) else 0,
     r"(bos|eos|decoder_start)_token_id": lambda value: value and 2,
     r".*vocab(_size.*)?": _if_set(VOCAB),
-    r"max_(position_embeddings|seq_len|\w+_positions)|n_positions|n_ctx": _at_most(4096),
+    r"(original_)?max_(position_embeddings|seq_len|\w+_positions)|n_positions|n_ctx": _at_most(256),
     r"sliding_window(_size)?|(attention_|keep_)?window_size|attention_chunk_size": _if_set(WINDOW),
     r"local_attention(_window_len)?|index_topk": _if_set(WINDOW),
     r"(mamba_)?chunk_size": _if_set(WINDOW),
@@ -49,6 +49,7 @@ RULES = {
     r".*soft_?cap(ping)?": _if_set(3.0),
     r".*_multiplier|logits?_scal(e|ing)": _not_one,
     r"query_pre_attn_scalar": 24,
+    r"position_embedding_type": lambda kind: kind or "rope",
     # Patterns of layers, which have to fit into the few that are kept.
     r"first_k_dense_replace|num_dense_(layers|blocks)|num_kv_shared_layers": _at_most(1),
     r"\w+_layer_offset|max_window_layers|moe_layer_end_index": _at_most(1),
@@ -59,6 +60,7 @@ RULES = {
     r"loop_layer_index_start|n_layers_per_\w+": 1,
     r"loop_layer_index_end": 2,
     r"attn_layer_indices": [1],
+    r"attention_types": lambda runs: [[kinds, 1] for kinds, _ in runs],
     r"block_types": lambda kinds: list(dict.fromkeys(kinds)),
     # Experts.
     r"(moe_)?num_(local_)?experts|n_routed_experts|zero_expert_num": _or_else(EXPERTS),

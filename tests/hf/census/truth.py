@@ -33,7 +33,11 @@ def assert_report_is_true(report, batch_name, output, calls, paths):
     ops = public_ops(call[0].overloadpacket.__name__ for call in calls)
     replaced = [entry for entry in report.replaced if entry.path in paths]
     claimed = {entry: entry.detail.split()[0].rstrip(",;") for entry in replaced}
+    # Such a module has two branches, and its config may choose the one that was left.
+    also_left = {(entry.kind, entry.path) for entry in report.left}
     for entry, op in claimed.items():
+        if (entry.kind, entry.path) in also_left:
+            continue
         if op in liger_ops.__all__ and (op != ATTENTION or batch_name == "right-padded"):
             assert ops & (WITH_RMS_NORM if op == "rms_norm" else {op}), f"{entry} did not run"
     is_fused = FUSED_LOSS in claimed.values()
