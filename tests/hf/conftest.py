@@ -5,7 +5,7 @@ import torch
 
 import liger_ops
 
-pytest.register_assert_rewrite("tests.hf.steps", "tests.hf.table")
+pytest.register_assert_rewrite("tests.hf.steps", "tests.hf.census")
 
 
 @pytest.fixture(autouse=True)

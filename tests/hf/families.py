@@ -255,6 +255,15 @@ EVERY_TOKEN = 3 * 20
 LABELS = ("real tokens", "real pairs", "every position")
 
 
+def labelled_positions(mask, labels):
+    """Takes a boolean attention mask and one of LABELS."""
+    return {
+        "real tokens": mask.clone(),
+        "real pairs": mask & mask.roll(1, 1),
+        "every position": torch.ones_like(mask),
+    }[labels]
+
+
 def padded_batch(padding, labels, device="cpu"):
     """Takes a key of PADDINGS and one of LABELS.
 
@@ -262,11 +271,7 @@ def padded_batch(padding, labels, device="cpu"):
     """
     mask = torch.tensor([[mark == "#" for mark in row] for row in PADDINGS[padding]])
     ids = torch.randint(3, IMAGE_START, mask.shape, generator=torch.Generator().manual_seed(0))
-    labelled = {
-        "real tokens": mask.clone(),
-        "real pairs": mask & mask.roll(1, 1),
-        "every position": torch.ones_like(mask),
-    }[labels]
+    labelled = labelled_positions(mask, labels)
     if not labelled[:, 1:].any():  # The stock model's mean over no targets is NaN.
         labelled[2, 8] = True
     inputs = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.where(labelled, -100)}

@@ -1,59 +1,81 @@
-"""Every family takes the stock model's training step, and docs/models.md says what ran."""
+"""What the census does not cover, on the best-known families.
+
+That is the exact ops, the device's kernels, images, AOTAutograd, 16 bits and all but training.
+"""
 
 import pytest
 import torch
 
 import liger_ops
-from tests.support.doc_samples import documented
 
-from . import table
-from .families import FAMILIES, FAMILY, batch, build, ops_on_uneven_batches, pair
-from .steps import FUSED_LOSS, TokenCounter, assert_as_accurate, compare, cpu_only, seen_ops, step
+from .families import (
+    FAMILIES,
+    FAMILY,
+    WINDOW,
+    batch,
+    build,
+    fewest_layers,
+    ops_on_uneven_batches,
+    pair,
+)
+from .steps import (
+    ATTENTION,
+    FUSED_LOSS,
+    Compiled,
+    TokenCounter,
+    assert_as_accurate,
+    compare,
+    cpu_only,
+    kinds,
+    seen_ops,
+    step,
+)
 
 each_family = pytest.mark.parametrize("name", FAMILY)
 DECODERS = [name for name in FAMILY if name != "bert"]
+VISION = [family.name for family in FAMILIES if family.vision]
+# The others build their masks as one of these does.
+COMPILED = ["llama", "mistral", "qwen3", "gemma2", "gemma3", "llama4", "mixtral", "gpt_oss", "gpt2"]
 
 
 @each_family
-def test_eager_step_is_as_documented(name, device):
-    ops, left, _, _ = table.documented()[name]
-    assert table.eager_cells(FAMILY[name], device) == [ops, left]
+def test_eager_step_runs_the_expected_ops(name, device):
+    family, stock, patched = FAMILY[name], build(name, device), build(name, device)
+    report = liger_ops.patch(patched)
+    actual = compare(patched, stock, batch("image" if family.vision else "plain", device))
+    assert actual.ops == family.ops
+    assert kinds(report.left) == family.left, report
+    assert (actual.output.logits is None) == (FUSED_LOSS in family.ops)
 
 
 @cpu_only
-@each_family
-def test_compiled_step_is_as_documented(name, device):
-    _, _, fullgraph, no_dense_mask = table.documented()[name]
-    assert table.compiled_cells(FAMILY[name], device) == [fullgraph, no_dense_mask]
+@pytest.mark.parametrize("name", [*COMPILED, *VISION, "bert"])
+def test_compiled_step_needs_no_dense_mask(name):
+    family = FAMILY[name]
+    stock, patched = (build(name, **fewest_layers(name), **family.to_compile) for _ in range(2))
+    report = liger_ops.patch(patched)
+    if family.config.get("output_router_logits"):
+        # transformers installs its hooks for them in the first call, which it cannot do in a graph.
+        patched(**batch())
+    compiled = Compiled(patched)
+    actual = compare(compiled, stock, batch(length=WINDOW - 1))
+    assert (FUSED_LOSS in actual.ops) == (FUSED_LOSS in family.ops)
+    unmasked = bool({"causal_path", "attention"} & kinds(report.replaced))
+    unmasked = unmasked and (None in compiled.sdpa_masks or ATTENTION in actual.ops)
+    assert unmasked == family.causal_path
 
 
 @cpu_only
-def test_the_documented_command_writes_the_table(monkeypatch, tmp_path):
-    assert documented("python -m tests.hf.table")[2] == table.__name__
-    llama, page = table.documented()["llama"], tmp_path / "models.md"
-    page.write_text("Before\n\n| Family | stale |\n\nAfter\n")
-    monkeypatch.setattr(table, "PAGE", page)
-    monkeypatch.setattr(table, "FAMILIES", [FAMILY["llama"]])
-    table.main()
-    assert table.documented() == {"llama": llama} and page.read_text().endswith("\n\nAfter\n")
-
-
-def test_the_table_lists_exactly_these_families():
-    assert list(table.documented()) == [family.name for family in FAMILIES]
-
-
-@cpu_only
-@each_family
-def test_padded_and_packed_batches(name):
+@pytest.mark.parametrize("name", [*VISION, "bert"])
+def test_padded_and_packed_batches_outside_the_census(name):
     stock, patched = pair(name)
     padded = batch("padded")
     with TokenCounter(patched) as tokens:
         ops = compare(patched, stock, padded).ops
     # Text alone leaves out the ops that only a vision tower runs.
-    tower_only = {"layer_norm", "rope"} - ops if FAMILY[name].vision else set()
+    tower_only = {"layer_norm", "rope"} - ops if name in VISION else set()
     assert ops == ops_on_uneven_batches(name) - tower_only
-    keeps_padding = "unpad" in FAMILY[name].left or name not in DECODERS
-    assert tokens.seen == {24 if keeps_padding else padded["attention_mask"].sum().item()}
+    assert tokens.seen == {padded["attention_mask"].sum().item() if name in VISION else 24}
     compare(patched, stock, {**padded, "labels": padded["input_ids"]})
     compare(patched, stock, batch("packed"))
 
@@ -111,7 +133,7 @@ def test_gradient_checkpointing(name, reentrant):
     assert actual.ops == FAMILY[name].ops
 
 
-@pytest.mark.parametrize("name", [family.name for family in FAMILIES if family.vision])
+@pytest.mark.parametrize("name", VISION)
 def test_the_vision_tower_itself_runs_rope(name, device):
     inputs = batch("image", device)
     with seen_ops() as ops:

@@ -22,9 +22,10 @@ QUICK = [
     ("test_residual_around_a_norm_under_inductor", "*"),
     ("test_export_keeps_the_op", "*"),
     # patch.
-    ("test_eager_step_is_as_documented", "llama"),
-    ("test_eager_step_is_as_documented", "qwen3"),
-    ("test_compiled_step_is_as_documented", "llama"),
+    ("test_eager_step_runs_the_expected_ops", "llama"),
+    ("test_eager_step_runs_the_expected_ops", "qwen3"),
+    ("test_compiled_step_needs_no_dense_mask", "llama"),
+    ("test_eager_steps_match_and_the_report_is_true", "mistral"),
     ("test_the_kernels_take_the_stock_step", "llama-*"),
     ("test_a_pickle_from_the_first_release_still_opens", "*"),
     # compat.

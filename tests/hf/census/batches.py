@@ -2,17 +2,16 @@
 
 import torch
 
-from ..families import batch
+from ..families import batch, labelled_positions
 
 
-def _padded(*rows, scores_padding=False):
-    """Takes each row's mask, with "#" for a real token."""
+def _padded(*rows, labels="real pairs"):
+    """Takes each row's mask, with "#" for a real token, and one of `families.LABELS`."""
     mask = torch.tensor([[mark == "#" for mark in row] for row in rows])
     ids = batch(length=mask.shape[1])["input_ids"] * mask
-    scored = mask if scores_padding else mask & mask.roll(1, 1)
     return {
         "input_ids": ids,
-        "labels": ids.where(scored, -100),
+        "labels": ids.where(labelled_positions(mask, labels), -100),
         "attention_mask": mask.long(),
         "use_cache": False,
     }
@@ -24,7 +23,8 @@ BATCHES = {
     "right-padded": _padded("############", "#######....."),
     "left-padded": _padded(".###########", "....########"),
     # The standard collators label a row's first token, which padding then predicts.
-    "left-collated": _padded(".###########", "....########", scores_padding=True),
+    "left-collated": _padded(".###########", "....########", labels="real tokens"),
+    "all-scored": _padded("#########...", "..##########", labels="every position"),
     "packed": batch("packed"),
 }
 # No other size in a model is this number, so an op that gets it has seen no padding.
@@ -32,6 +32,6 @@ REAL_TOKENS = int(BATCHES["right-padded"]["attention_mask"].sum())
 # The batches that one trace serves, since they differ only in their values.
 TRACES = {
     "plain": ["plain"],
-    "padded": ["right-padded", "left-padded", "left-collated"],
+    "padded": ["right-padded", "left-padded", "left-collated", "all-scored"],
     "packed": ["packed"],
 }

@@ -2,8 +2,8 @@
 
 import contextlib
 import copy
+import re
 import warnings
-from typing import NamedTuple
 
 import torch
 import transformers
@@ -12,21 +12,17 @@ from torch._dynamo.utils import counters
 import liger_ops
 from tests.support.checks import Recorder
 
-from ..steps import Step, assert_same
+from ..steps import Step, assert_same, kinds
 from .batches import BATCHES, TRACES
 from .models import TooLargeError, build, offline
-from .truth import assert_report_is_true, modules_that_run
+from .truth import assert_head_is_as_reported, idle_entries, modules_that_run
 
-NOT_BUILT, LEFT, EAGER, TRACED = "not built", "left", "eager", "traced"
+ONE_GRAPH = "matches, in one graph"
+SAME_BREAKS = "matches, with no more graph breaks than the stock model"
 
 
-class Note(NamedTuple):
-    """One way in which a family falls short of being wholly patched and wholly compared."""
-
-    topic: str
-    subject: str
-    """A kind of part, a batch, a trace or a stage of building."""
-    reason: str
+class MismatchError(AssertionError):
+    """A loss or a gradient is not the stock model's."""
 
 
 class _StockError(Exception):
@@ -47,9 +43,9 @@ def _stock_step(model, batch_name):
     try:
         step = _step(model, batch_name)
     except Exception as error:
-        raise _StockError("stock raises") from error
+        raise _StockError("the stock model raises") from error
     if not all(value.isfinite().all() for value in step.values.values()):
-        raise _StockError("stock is not finite")
+        raise _StockError("the stock step is not finite")
     return step
 
 
@@ -60,68 +56,97 @@ def _no_guards(guards):
 
 @contextlib.contextmanager
 def _quiet():
+    """Gives the list of the warnings that the block issues."""
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()
     try:
-        with warnings.catch_warnings(), offline(), liger_ops.use_reference():
-            warnings.simplefilter("ignore")
-            yield
+        with warnings.catch_warnings(record=True) as caught, offline(), liger_ops.use_reference():
+            warnings.simplefilter("always")
+            yield caught
     finally:
         transformers.logging.set_verbosity(verbosity)
 
 
 class Census:
-    """One family. A fault raises, and `notes` collects everything else that is worth knowing."""
+    """One family. A fault of `patch` raises, and the attributes say what could be checked."""
 
     def __init__(self, name, **patch_options):
-        self.name, self.notes, self.report = name, set(), None
+        self.name, self.report = name, None
+        # Why there is no model, or None.
+        self.not_built = None
+        # By the name of a batch, why the stock model gives no step on it.
+        self.not_compared = {}
+        # The kinds that are listed as replaced, and that ran the stock code with a warning.
+        self.fell_back = set()
         self._expected, self._paths = {}, {}
         with _quiet():
-            if self._build():
+            self._build()
+            if not self.not_built:
                 self.report = liger_ops.patch(self._patched, **patch_options)
-                self.notes |= {Note(LEFT, entry.kind, entry.detail) for entry in self.report.left}
 
     def _build(self):
         try:
             self._stock = build(self.name)
         except Exception as error:
-            reasons = {TooLargeError: "stays too large", ImportError: "needs another package"}
-            self.notes = {Note(NOT_BUILT, "model", reasons.get(type(error), "stock raises"))}
-            return False
+            reasons = {TooLargeError: "it stays too large", ImportError: "it needs another package"}
+            self.not_built = reasons.get(type(error), "its shrunk default config gives no model")
+            return
         self._patched = copy.deepcopy(self._stock)
         for name in BATCHES:
             try:
                 with modules_that_run(self._stock) as self._paths[name]:
                     self._expected[name] = _stock_step(self._stock, name)
             except _StockError as error:
-                self.notes.add(Note(EAGER, name, str(error)))
                 if name == "plain":
-                    self.notes = {Note(NOT_BUILT, "step", str(error))}
-                    return False
-        return True
+                    self.not_built = f"on plain text, {error}"
+                    return
+                self.not_compared[name] = str(error)
 
-    @contextlib.contextmanager
-    def _case(self, label):
+    def _compare(self, model, batch_name, call):
+        actual = _step(model, batch_name, call)
         try:
-            with _quiet():
-                yield
-        except Exception as error:
-            raise AssertionError(f"{self.name}, {label}: {error}") from error
+            assert_same(actual, self._expected[batch_name])
+        except AssertionError as error:
+            raise MismatchError(f"{self.name}, {batch_name}: {error}") from error
+        return actual.output
 
     def check_eager(self):
-        for name, expected in self._expected.items():
-            with self._case(f"eager, {name}"):
-                recorder = Recorder()
+        """Checks every step before the report, so that a false report hides no wrong gradient."""
+        outputs, idle = [], set()
 
-                def recorded(recorder=recorder, **inputs):
-                    with recorder:
-                        return self._patched(**inputs)
+        def recorded(**inputs):
+            with recorder:
+                return self._patched(**inputs)
 
-                actual = _step(self._patched, name, recorded)
-                assert_same(actual, expected)
-                assert_report_is_true(
-                    self.report, name, actual.output, recorder.calls, self._paths[name]
-                )
+        with _quiet() as caught:
+            for name in self._expected:
+                recorder, paths = Recorder(), self._paths[name]
+                outputs.append(self._compare(self._patched, name, recorded))
+                idle |= idle_entries(self._patched, self.report, name, recorder.calls, paths)
+        self.fell_back = kinds(idle)
+        for output in outputs:
+            assert_head_is_as_reported(self.report, output)
+        warned_of = {word for each in caught for word in re.findall(r"\w+", str(each.message))}
+        silent = sorted(str(entry) for entry in idle if entry.kind not in warned_of)
+        assert not silent, f"{self.name}: listed as replaced, and ran stock in silence: {silent}"
+
+    def check_traced(self, trace):
+        """Takes a key of TRACES, and returns ONE_GRAPH, SAME_BREAKS or why there is no result."""
+        names = [name for name in TRACES[trace] if name in self._expected]
+        if not names:
+            return "the stock model fails in eager mode"
+        with _quiet():
+            if getattr(self._patched.config, "output_router_logits", False):
+                # transformers installs its hooks for them in the first call, and not in a graph.
+                _step(self._patched, "plain")
+            for model in (self._stock, self._patched):
+                # The default, grouped products, can be traced only in bf16.
+                if model.config._experts_implementation == "grouped_mm":
+                    model.set_experts_implementation("batched_mm")
+            try:
+                return self._compare_traces(names)
+            except _StockError as error:
+                return str(error)
 
     def _trace(self, model, names, fullgraph):
         """Asserts that the traced model takes the eager stock steps. Returns its graph breaks."""
@@ -130,44 +155,32 @@ class Census:
         options = {"guard_filter_fn": _no_guards} if fullgraph else None
         call = torch.compile(model, backend="eager", fullgraph=fullgraph, options=options)
         for name in names:
-            assert_same(_step(model, name, call), self._expected[name])
+            output = self._compare(model, name, call)
+            if model is self._patched:
+                assert_head_is_as_reported(self.report, output)
         return sum(counters["graph_break"].values())
 
-    def check_traced(self, trace):
-        """Takes a key of TRACES. It needs `check_eager` first, as transformers sets up hooks then."""
-        names = [name for name in TRACES[trace] if name in self._expected]
-        if not names:
-            return
-        for model in (self._stock, self._patched):
-            # The default, grouped products, can be traced only in bf16.
-            if model.config._experts_implementation == "grouped_mm":
-                model.set_experts_implementation("batched_mm")
-        with self._case(f"traced, {trace}"):
-            if reason := self._why_not_one_graph(names):
-                self.notes.add(Note(TRACED, trace, reason))
+    def _trace_stock(self, names):
+        """Returns its graph breaks, which are 0 only if it is one graph."""
+        for fullgraph in (True, False):
+            try:
+                breaks = self._trace(self._stock, names, fullgraph)
+            except MismatchError as error:
+                raise _StockError("the traced stock model differs from the eager one") from error
+            except Exception:
+                continue
+            return 0 if fullgraph else max(breaks, 1)
+        raise _StockError("the traced stock model raises")
 
-    def _why_not_one_graph(self, names):
-        """Stock is traced only to learn whether it has the same trouble as the patched model."""
+    def _compare_traces(self, names):
+        """The stock model is traced only to learn whether it has the patched one's trouble."""
         try:
             self._trace(self._patched, names, fullgraph=True)
-            return None
+            return ONE_GRAPH
         except Exception as error:
-            trouble = error
-        try:
-            self._trace(self._stock, names, fullgraph=True)
-        except AssertionError:
-            return "stock differs from itself"
-        except Exception:
-            return self._compare_graph_breaks(names)
-        raise trouble
-
-    def _compare_graph_breaks(self, names):
-        try:
-            stock_breaks = self._trace(self._stock, names, fullgraph=False)
-        except AssertionError:
-            return "stock differs from itself"
-        except Exception:
-            return "stock raises"
+            stock_breaks = self._trace_stock(names)
+            if not stock_breaks or isinstance(error, MismatchError):
+                raise
         breaks = self._trace(self._patched, names, fullgraph=False)
-        assert breaks <= stock_breaks, f"{breaks} graph breaks, and stock has {stock_breaks}"
-        return "matches, with no more graph breaks than stock"
+        assert breaks <= stock_breaks, f"{self.name}: {breaks} graph breaks, not {stock_breaks}"
+        return SAME_BREAKS

@@ -8,10 +8,30 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ..families import batch
+from .batches import TRACES
 from .shrink import shrink
 
 NAMES = sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 MOST_ELEMENTS = 5_000_000
+# A trace takes four times as long as a family's eager steps together, so by default only these
+# run. Each family stands for a design, and gets the batches that bear on it.
+TRACED_BY_DEFAULT = {
+    "llama": list(TRACES),
+    "gemma3_text": list(TRACES),  # Windows, and norms of q and k.
+    "qwen3_moe": list(TRACES),  # Experts, and a balancing loss.
+    "gpt2": ["padded", "packed"],  # Learned positions.
+    "gpt_oss": ["padded"],  # Attention sinks.
+    "gemma2": ["padded"],  # Softcaps.
+    "llama4_text": ["plain"],  # Chunked attention, and complex rotations.
+    "deepseek_v3": ["packed"],  # Latent attention.
+    "phi3": ["packed"],  # Joined projections.
+    "cohere": ["plain"],  # Parallel blocks, and a scale on the logits.
+    "lfm2": ["padded"],  # Convolutions between the attention layers.
+    "gemma3": ["padded"],  # A multimodal model around the decoder.
+    "opt": ["padded"],  # Positions that come from the mask.
+    "bloom": ["padded"],  # ALiBi, and an attention of its own.
+    "bert": ["plain"],  # A head that is left.
+}
 
 
 class TooLargeError(Exception):

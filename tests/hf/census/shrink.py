@@ -87,7 +87,9 @@ RULES = {
     r"\w*(intermediate|ffn|feed_forward)_(hidden_)?(size|dim)\w*": _at_most(96),
     r"d_?ff|dim_ff|[dn]_inner": _at_most(96),
     r"\w*hidden_size\w*|d_model|n_embd|\w*emb(ed|edding)?(_proj)?_(dim|size)": _at_most(WIDTH),
-    r"lru_width|input_size|\w+_channels|codebook_size|prompt_mid_dim|adapter_\w+_(dim|size)": _at_most(WIDTH),
+    r"lru_width|input_size|\w+_channels|codebook_size|prompt_mid_dim|adapter_\w+_(dim|size)": _at_most(
+        WIDTH
+    ),
 }
 
 

@@ -11,6 +11,10 @@ from .batches import REAL_TOKENS
 
 # An RMS norm may run as a part of these.
 WITH_RMS_NORM = {"rms_norm", "fused_add_rms_norm", "qk_norm_rope"}
+# These get the weight of the module that they replace, which tells one module from another.
+TAKE_THE_WEIGHT = {"rms_norm", "layer_norm", "embedding"}
+# Other batches give `attention` and `unpad` nothing to do, or reasons to do nothing.
+UNEVEN = "right-padded"
 
 
 @contextlib.contextmanager
@@ -23,25 +27,39 @@ def modules_that_run(model):
         yield paths
 
 
-def _got_no_padding(calls):
-    tensors = (x for _, args, _, _ in calls for x in args if isinstance(x, torch.Tensor))
-    return any(x.dim() > 2 and x.shape[0] == 1 and REAL_TOKENS in x.shape for x in tensors)
+def assert_head_is_as_reported(report, output):
+    is_replaced = "loss_head" in kinds(report.replaced)
+    assert is_replaced == (output.logits is None), f"the head is not as reported:\n{report}"
+    assert is_replaced or "loss_head" in kinds(report.left), f"the head is not listed:\n{report}"
 
 
-def assert_report_is_true(report, batch_name, output, calls, paths):
-    """`calls` are a `Recorder`'s, and `paths` are of the stock modules that ran on this batch."""
+def idle_entries(model, report, batch_name, calls, paths):
+    """The entries that are listed as replaced, and whose modules ran the stock code.
+
+    `calls` are a `Recorder`'s, and `paths` are of the stock modules that ran on this batch.
+    """
     ops = public_ops(call[0].overloadpacket.__name__ for call in calls)
-    replaced = [entry for entry in report.replaced if entry.path in paths]
-    claimed = {entry: entry.detail.split()[0].rstrip(",;") for entry in replaced}
+    operands = [x for _, args, _, _ in calls for x in args if isinstance(x, torch.Tensor)]
+    addresses = {x.data_ptr() for x in operands}
+
+    def ran(entry):
+        op = entry.detail.split()[0].rstrip(",;")
+        if entry.kind == "unpad":
+            unpadded = (
+                x.dim() > 2 and x.shape[0] == 1 and REAL_TOKENS in x.shape for x in operands
+            )
+            return batch_name != UNEVEN or FUSED_LOSS not in ops or any(unpadded)
+        if op not in liger_ops.__all__ or (op == ATTENTION and batch_name != UNEVEN):
+            return True
+        weights = {p.data_ptr() for p in model.get_submodule(entry.path).parameters(recurse=False)}
+        if op in TAKE_THE_WEIGHT and weights:
+            return bool(weights & addresses)
+        return bool(ops & (WITH_RMS_NORM if op == "rms_norm" else {op}))
+
     # Such a module has two branches, and its config may choose the one that was left.
     also_left = {(entry.kind, entry.path) for entry in report.left}
-    for entry, op in claimed.items():
-        if (entry.kind, entry.path) in also_left:
-            continue
-        if op in liger_ops.__all__ and (op != ATTENTION or batch_name == "right-padded"):
-            assert ops & (WITH_RMS_NORM if op == "rms_norm" else {op}), f"{entry} did not run"
-    is_fused = FUSED_LOSS in claimed.values()
-    assert is_fused == (output.logits is None), f"the head is not as reported:\n{report}"
-    assert "loss_head" in kinds((*replaced, *report.left)), "the head is left, and not reported"
-    if batch_name == "right-padded" and is_fused:
-        assert _got_no_padding(calls) == ("unpad" in kinds(replaced)), "unpad is not as reported"
+    return {
+        entry
+        for entry in report.replaced
+        if entry.path in paths and (entry.kind, entry.path) not in also_left and not ran(entry)
+    }

@@ -1,0 +1,195 @@
+"""The census: every causal-LM family, stock against patched, and its tables in docs/models.md.
+
+Each family checks its own rows of the tables, so that the census runs once and on any worker.
+LIGER_TEST_FULL_CENSUS=1 traces every family, and runs the census on a machine with a GPU too.
+"""
+
+import dataclasses
+import os
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map
+
+import liger_ops
+from tests.support.doc_samples import documented
+
+from . import table
+from .census.batches import TRACES
+from .census.check import ONE_GRAPH, SAME_BREAKS, Census, MismatchError
+from .census.models import NAMES, TRACED_BY_DEFAULT, build
+from .families import WINDOW
+from .steps import ATTENTION, FUSED_LOSS
+
+IS_FULL = os.environ.get("LIGER_TEST_FULL_CENSUS") == "1"
+TO_TRACE = dict.fromkeys(NAMES, tuple(TRACES)) if IS_FULL else TRACED_BY_DEFAULT
+ROWS, MADE_ON = table.documented()
+IS_DOCUMENTED_RELEASE = table.releases()[0] == MADE_ON[0]
+STALE = "docs/models.md is out of date: run `python -m tests.hf.table`"
+# For each op that `patch` uses, a family that runs it.
+RUNS_OP = {
+    "cross_entropy": "llama",
+    "embedding": "llama",
+    "fused_add_rms_norm": "llama",
+    FUSED_LOSS: "llama",
+    "geglu": "gemma",
+    "layer_norm": "gpt2",
+    "llama4_rope": "llama4_text",
+    "qk_norm_rope": "qwen3",
+    "rms_norm": "llama",
+    "rope": "llama",
+    "swiglu": "llama",
+    ATTENTION: "llama",
+}
+
+pytestmark = pytest.mark.skipif(
+    torch.cuda.is_available() and not IS_FULL,
+    reason="the census takes minutes and uses no GPU; set LIGER_TEST_FULL_CENSUS=1 to run it",
+)
+
+
+def documented_rows(name, traced):
+    return {row for row in ROWS.get(name, ()) if (row[0] == table.TRACED) == traced}
+
+
+def skip_if_not_built(census):
+    """A new release may defeat the rules that shrink a family, but not those of every design."""
+    if census.not_built:
+        assert census.name not in TRACED_BY_DEFAULT, census.not_built
+        pytest.skip(f"not built: {census.not_built}")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_eager_steps_match_and_the_report_is_true(name):
+    census = Census(name)
+    if not census.not_built:
+        census.check_eager()
+    if IS_DOCUMENTED_RELEASE:
+        assert table.eager_rows(census) == documented_rows(name, traced=False), STALE
+    skip_if_not_built(census)
+    if census.not_compared:
+        pytest.skip(f"the other batches match, but these have no result: {census.not_compared}")
+
+
+@pytest.mark.parametrize("name", TO_TRACE)
+def test_traced_steps_match_with_no_new_graph_break(name):
+    census = Census(name)
+    skip_if_not_built(census)
+    results = {trace: census.check_traced(trace) for trace in TO_TRACE[name]}
+    if table.releases() == MADE_ON:
+        assert table.traced_rows(name, results) == documented_rows(name, traced=True), STALE
+    if missing := {t: why for t, why in results.items() if why not in (ONE_GRAPH, SAME_BREAKS)}:
+        pytest.skip(f"any other traces match, but these have no result: {missing}")
+
+
+@pytest.mark.skipif(not IS_DOCUMENTED_RELEASE, reason=f"the page is of transformers {MADE_ON[0]}")
+def test_at_least_185_families_are_built():
+    """Each family's own test holds it to these rows."""
+    assert sorted(ROWS) == NAMES, STALE
+    assert sum(row[0] == table.OVERVIEW for rows in ROWS.values() for row in rows) >= 185
+
+
+def test_the_counts_on_the_page_follow_from_its_rows():
+    assert table.render(ROWS, MADE_ON) == table.generated_text(), STALE
+
+
+def test_the_documented_command_writes_the_tables(monkeypatch, tmp_path):
+    assert documented("python -m tests.hf.table")[2] == table.__name__
+    page = tmp_path / "models.md"
+    page.write_text("Before\n<!-- census -->\nstale\n<!-- /census -->\nAfter\n")
+    monkeypatch.setattr(table, "PAGE", page)
+    monkeypatch.setattr(table, "NAMES", ["llama", "no_such_family"])
+    monkeypatch.setattr(table, "TRACED_BY_DEFAULT", {"llama": ["plain"]})
+    table.main()
+    rows = {
+        "llama": {(table.OVERVIEW, "Nothing is left"), (table.TRACED, "`plain`", ONE_GRAPH)},
+        "no_such_family": {(table.NOT_BUILT, "its shrunk default config gives no model")},
+    }
+    assert table.documented() == (rows, table.releases())
+    assert re.fullmatch("Before\n.*Of 2 families, 1 are built.*\nAfter\n", page.read_text(), re.S)
+
+
+def test_shrinking_keeps_what_sets_a_family_apart():
+    model = build("gemma2")
+    assert set(model.config.layer_types) == {"sliding_attention", "full_attention"}
+    assert model.config.sliding_window == WINDOW
+    assert model.config.final_logit_softcapping == model.config.attn_logit_softcapping == 3
+    assert model.model.norm.weight.std() > 0.1
+    assert set(build("qwen3_next").config.layer_types) == {"linear_attention", "full_attention"}
+    assert {m.p for m in build("gpt2").modules() if isinstance(m, torch.nn.Dropout)} == {0}
+
+
+# The rest plant a fault, which the census must find.
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """`plant(op, spoil)` sends each result of the op through `spoil`, in models patched later."""
+    # A patched class holds on to the op that it was made with.
+    monkeypatch.setattr("liger_ops.hf.engine.class_swap._subclasses", {})
+
+    def plant(op, spoil):
+        sound = getattr(liger_ops.functional, op)
+
+        def spoilt(*args, **kwargs):
+            return tree_map(spoil, sound(*args, **kwargs))
+
+        monkeypatch.setattr(liger_ops.functional, op, spoilt)
+
+    return plant
+
+
+def wrong_value(y):
+    return y + 0.005 * y.detach()
+
+
+def wrong_gradient(y):
+    return y + 0.005 * (y - y.detach())
+
+
+def graph_break(y):
+    torch._dynamo.graph_break()
+    return y
+
+
+def test_an_error_is_planted_in_every_op_that_patch_uses():
+    sources = "".join(path.read_text() for path in Path(liger_ops.hf.__file__).parent.rglob("*.py"))
+    assert set(re.findall(r"\bfunctional\.(\w+)", sources)) & set(liger_ops.__all__) == set(RUNS_OP)
+
+
+@pytest.mark.parametrize("spoil", [wrong_value, wrong_gradient])
+@pytest.mark.parametrize("op", RUNS_OP)
+def test_an_error_of_half_a_percent_is_found(op, spoil, plant):
+    plant(op, spoil)
+    census = Census(RUNS_OP[op], keep_logits=op == "cross_entropy")
+    with pytest.raises(MismatchError):
+        census.check_eager()
+
+
+def test_a_wrong_gradient_is_found_in_a_trace(plant):
+    plant(FUSED_LOSS, wrong_gradient)
+    with pytest.raises(MismatchError):
+        Census("llama").check_traced("plain")
+
+
+def test_a_new_graph_break_is_found(plant):
+    plant(FUSED_LOSS, graph_break)
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="graph_break"):
+        Census("llama").check_traced("plain")
+
+
+@pytest.mark.parametrize("kind", ["norms", "gated", "rotary", "attention", "unpad", "loss_head"])
+def test_a_part_that_is_listed_and_does_not_run_is_found(kind):
+    census = Census("llama", **{kind: False})
+    census.report = liger_ops.patch(build("llama"))
+    with pytest.raises(AssertionError, match=f"kind='{kind}'|head is not as reported"):
+        census.check_eager()
+
+
+def test_a_head_that_is_left_and_not_listed_is_found():
+    census = Census("llama", loss_head=False)
+    census.report = dataclasses.replace(census.report, left=())
+    with pytest.raises(AssertionError, match="the head is not listed"):
+        census.check_eager()
