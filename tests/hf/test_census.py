@@ -4,9 +4,11 @@ Each family checks its own rows of the tables, so that the census runs once and 
 LIGER_TEST_FULL_CENSUS=1 traces every family, and runs the census on a machine with a GPU too.
 """
 
+import contextlib
 import dataclasses
 import os
 import re
+import warnings
 from pathlib import Path
 
 import pytest
@@ -186,6 +188,20 @@ def test_a_part_that_is_listed_and_does_not_run_is_found(kind):
     census.report = liger_ops.patch(build("llama"))
     with pytest.raises(AssertionError, match=f"kind='{kind}'|head is not as reported"):
         census.check_eager()
+
+
+@pytest.mark.parametrize(("kind", "passes"), [("rotary", True), ("norms", False)])
+def test_only_a_warning_of_its_own_kind_excuses_a_part(kind, passes, plant):
+    def warn(y):
+        warnings.warn(f"patch: the stock code runs for {kind}, because of rotary", stacklevel=1)
+        return y
+
+    plant(FUSED_LOSS, warn)
+    census = Census("llama", rotary=False)
+    census.report = liger_ops.patch(build("llama"))
+    with contextlib.nullcontext() if passes else pytest.raises(AssertionError, match="in silence"):
+        census.check_eager()
+    assert census.fell_back == {"rotary"}
 
 
 def test_a_head_that_is_left_and_not_listed_is_found():

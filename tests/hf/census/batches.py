@@ -32,6 +32,20 @@ REAL_TOKENS = int(BATCHES["right-padded"]["attention_mask"].sum())
 # The batches that one trace serves, since they differ only in their values.
 TRACES = {
     "plain": ["plain"],
+    "cached": ["cached"],
     "padded": ["right-padded", "left-padded", "left-collated", "all-scored"],
     "packed": ["packed"],
 }
+
+
+def batches_for(config):
+    """A balancing loss keeps the padding in the layers, so its families also run without it."""
+    if not getattr(config, "output_router_logits", False):
+        return BATCHES
+    return {
+        **BATCHES,
+        **{
+            f"{name}-unbalanced": {**BATCHES[name], "output_router_logits": False}
+            for name in ("right-padded", "left-collated")
+        },
+    }

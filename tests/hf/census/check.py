@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import re
 import warnings
 
 import torch
@@ -13,9 +12,9 @@ import liger_ops
 from tests.support.checks import Recorder
 
 from ..steps import Step, assert_same, kinds
-from .batches import BATCHES, TRACES
+from .batches import TRACES, batches_for
 from .models import TooLargeError, build, offline
-from .truth import assert_head_is_as_reported, idle_entries, modules_that_run
+from .truth import assert_head_is_as_reported, idle_entries, kinds_warned_of, modules_that_run
 
 ONE_GRAPH = "matches, in one graph"
 SAME_BREAKS = "matches, with no more graph breaks than the stock model"
@@ -29,19 +28,19 @@ class _StockError(Exception):
     """The stock model gives nothing to compare with."""
 
 
-def _step(model, batch_name, call=None):
+def _step(model, inputs, call=None):
     model.zero_grad()
     torch.manual_seed(0)
     # Some families write into their labels.
-    output = (model if call is None else call)(**copy.deepcopy(BATCHES[batch_name]))
+    output = (model if call is None else call)(**copy.deepcopy(inputs))
     output.loss.backward()
     gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     return Step(output, {"loss": output.loss.detach(), **gradients}, set())
 
 
-def _stock_step(model, batch_name):
+def _stock_step(model, inputs):
     try:
-        step = _step(model, batch_name)
+        step = _step(model, inputs)
     except Exception as error:
         raise _StockError("the stock model raises") from error
     if not all(value.isfinite().all() for value in step.values.values()):
@@ -92,10 +91,11 @@ class Census:
             self.not_built = reasons.get(type(error), "its shrunk default config gives no model")
             return
         self._patched = copy.deepcopy(self._stock)
-        for name in BATCHES:
+        self._batches = batches_for(self._stock.config)
+        for name, inputs in self._batches.items():
             try:
                 with modules_that_run(self._stock) as self._paths[name]:
-                    self._expected[name] = _stock_step(self._stock, name)
+                    self._expected[name] = _stock_step(self._stock, inputs)
             except _StockError as error:
                 if name == "plain":
                     self.not_built = f"on plain text, {error}"
@@ -103,7 +103,7 @@ class Census:
                 self.not_compared[name] = str(error)
 
     def _compare(self, model, batch_name, call):
-        actual = _step(model, batch_name, call)
+        actual = _step(model, self._batches[batch_name], call)
         try:
             assert_same(actual, self._expected[batch_name])
         except AssertionError as error:
@@ -126,7 +126,7 @@ class Census:
         self.fell_back = kinds(idle)
         for output in outputs:
             assert_head_is_as_reported(self.report, output)
-        warned_of = {word for each in caught for word in re.findall(r"\w+", str(each.message))}
+        warned_of = kinds_warned_of(caught)
         silent = sorted(str(entry) for entry in idle if entry.kind not in warned_of)
         assert not silent, f"{self.name}: listed as replaced, and ran stock in silence: {silent}"
 
@@ -138,7 +138,7 @@ class Census:
         with _quiet():
             if getattr(self._patched.config, "output_router_logits", False):
                 # transformers installs its hooks for them in the first call, and not in a graph.
-                _step(self._patched, "plain")
+                _step(self._patched, self._batches["plain"])
             for model in (self._stock, self._patched):
                 # The default, grouped products, can be traced only in bf16.
                 if model.config._experts_implementation == "grouped_mm":

@@ -17,8 +17,10 @@ MOST_ELEMENTS = 5_000_000
 # run. Each family stands for a design, and gets the batches that bear on it.
 TRACED_BY_DEFAULT = {
     "llama": list(TRACES),
-    "gemma3_text": list(TRACES),  # Windows, and norms of q and k.
-    "qwen3_moe": list(TRACES),  # Experts, and a balancing loss.
+    "gemma3_text": ["plain", "padded", "packed"],  # Windows, and norms of q and k.
+    "qwen3_moe": ["plain", "padded", "packed"],  # Experts, and a balancing loss.
+    "mistral": ["cached"],  # A window in every layer, which the cache knows of.
+    "doge": ["plain"],  # An attention that reads its mask.
     "gpt2": ["padded", "packed"],  # Learned positions.
     "gpt_oss": ["padded"],  # Attention sinks.
     "gemma2": ["padded"],  # Softcaps.
@@ -65,7 +67,7 @@ def _randomise(model):
             # their linear range. Some families would start a router or a projection at zero.
             parameter.normal_(std=0.15)
         else:
-            # Norm weights start as ones and biases as zeros, which would hide a wrong use of either.
+            # Norm weights start as ones and biases as zeros, which would hide a wrong use.
             size = parameter.abs().max().clamp(max=1).item() or 1
             parameter.add_(0.3 * size * torch.randn_like(parameter))
 

@@ -50,6 +50,7 @@ RULES = {
     r".*_multiplier|logits?_scal(e|ing)": _not_one,
     r"query_pre_attn_scalar": 24,
     r"position_embedding_type": lambda kind: kind or "rope",
+    r"use_mem_rope": True,
     # Patterns of layers, which have to fit into the few that are kept.
     r"first_k_dense_replace|num_dense_(layers|blocks)|num_kv_shared_layers": _at_most(1),
     r"\w+_layer_offset|max_window_layers|moe_layer_end_index": _at_most(1),
@@ -87,9 +88,8 @@ RULES = {
     r"\w*(intermediate|ffn|feed_forward)_(hidden_)?(size|dim)\w*": _at_most(96),
     r"d_?ff|dim_ff|[dn]_inner": _at_most(96),
     r"\w*hidden_size\w*|d_model|n_embd|\w*emb(ed|edding)?(_proj)?_(dim|size)": _at_most(WIDTH),
-    r"lru_width|input_size|\w+_channels|codebook_size|prompt_mid_dim|adapter_\w+_(dim|size)": _at_most(
-        WIDTH
-    ),
+    r"lru_width|input_size|\w+_channels|codebook_size": _at_most(WIDTH),
+    r"prompt_mid_dim|adapter_\w+_(dim|size)": _at_most(WIDTH),
 }
 
 

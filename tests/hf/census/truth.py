@@ -1,6 +1,7 @@
 """Holds `patch`'s report to what a training step really ran."""
 
 import contextlib
+import re
 
 import torch
 
@@ -14,7 +15,8 @@ WITH_RMS_NORM = {"rms_norm", "fused_add_rms_norm", "qk_norm_rope"}
 # These get the weight of the module that they replace, which tells one module from another.
 TAKE_THE_WEIGHT = {"rms_norm", "layer_norm", "embedding"}
 # Other batches give `attention` and `unpad` nothing to do, or reasons to do nothing.
-UNEVEN = "right-padded"
+UNEVEN = {"right-padded", "right-padded-unbalanced"}
+FALLBACK = re.compile(r"patch: the stock code runs for (.*?)(, because|$)", re.DOTALL)
 
 
 @contextlib.contextmanager
@@ -25,6 +27,12 @@ def modules_that_run(model):
         for path, module in model.named_modules():
             hooks.enter_context(module.register_forward_pre_hook(lambda *_, p=path: paths.add(p)))
         yield paths
+
+
+def kinds_warned_of(warnings):
+    """The kinds for which a patched model has said that the stock code runs."""
+    matches = (FALLBACK.match(str(warning.message)) for warning in warnings)
+    return {word for match in matches if match for word in re.findall(r"\w+", match[1])}
 
 
 def assert_head_is_as_reported(report, output):
@@ -48,8 +56,8 @@ def idle_entries(model, report, batch_name, calls, paths):
             unpadded = (
                 x.dim() > 2 and x.shape[0] == 1 and REAL_TOKENS in x.shape for x in operands
             )
-            return batch_name != UNEVEN or FUSED_LOSS not in ops or any(unpadded)
-        if op not in liger_ops.__all__ or (op == ATTENTION and batch_name != UNEVEN):
+            return batch_name not in UNEVEN or FUSED_LOSS not in ops or any(unpadded)
+        if op not in liger_ops.__all__ or (op == ATTENTION and batch_name not in UNEVEN):
             return True
         weights = {p.data_ptr() for p in model.get_submodule(entry.path).parameters(recurse=False)}
         if op in TAKE_THE_WEIGHT and weights:
