@@ -21,7 +21,8 @@ from tests.support.doc_samples import documented
 from . import table
 from .census.batches import TRACES
 from .census.check import ONE_GRAPH, SAME_BREAKS, Census, MismatchError
-from .census.models import NAMES, TRACED_BY_DEFAULT, build
+from .census.models import NAMES, STOCK_TRACED_BY_DEFAULT, TRACED_BY_DEFAULT, build
+from .census.traces import trace
 from .families import WINDOW
 from .steps import ATTENTION, FUSED_LOSS
 
@@ -79,7 +80,8 @@ def test_eager_steps_match_and_the_report_is_true(name):
 def test_traced_steps_match_with_no_new_graph_break(name):
     census = Census(name)
     skip_if_not_built(census)
-    results = {trace: census.check_traced(trace) for trace in TO_TRACE[name]}
+    trace_stock = IS_FULL or name in STOCK_TRACED_BY_DEFAULT
+    results = {t: census.check_traced(t, trace_stock) for t in TO_TRACE[name]}
     if table.releases() == MADE_ON:
         assert table.traced_rows(name, results) == documented_rows(name, traced=True), STALE
     if missing := {t: why for t, why in results.items() if why not in (ONE_GRAPH, SAME_BREAKS)}:
@@ -180,6 +182,14 @@ def test_a_new_graph_break_is_found(plant):
     plant(FUSED_LOSS, graph_break)
     with pytest.raises(torch._dynamo.exc.Unsupported, match="graph_break"):
         Census("llama").check_traced("plain")
+
+
+def test_a_graph_break_is_known_by_its_place():
+    def inner(x):
+        return graph_break(x + 1) * 2
+
+    breaks = trace(lambda x: inner(x) - 1, lambda call: call(torch.ones(2)), fullgraph=False).breaks
+    assert breaks == {f"{__file__}:{graph_break.__code__.co_firstlineno + 1}"}
 
 
 @pytest.mark.parametrize("kind", ["norms", "gated", "rotary", "attention", "unpad", "loss_head"])

@@ -39,7 +39,7 @@ TRACES = {
 
 
 def batches_for(config):
-    """A balancing loss keeps the padding in the layers, so its families also run without it."""
+    """A balancing loss can keep the padding in the layers, so its families also run without it."""
     if not getattr(config, "output_router_logits", False):
         return BATCHES
     return {

@@ -6,7 +6,6 @@ import warnings
 
 import torch
 import transformers
-from torch._dynamo.utils import counters
 
 import liger_ops
 from tests.support.checks import Recorder
@@ -14,18 +13,15 @@ from tests.support.checks import Recorder
 from ..steps import Step, assert_same, kinds
 from .batches import TRACES, batches_for
 from .models import TooLargeError, build, offline
+from .traces import trace
 from .truth import assert_head_is_as_reported, idle_entries, kinds_warned_of, modules_that_run
 
 ONE_GRAPH = "matches, in one graph"
-SAME_BREAKS = "matches, with no more graph breaks than the stock model"
+SAME_BREAKS = "matches, with the stock model's graph breaks only"
 
 
 class MismatchError(AssertionError):
     """A loss or a gradient is not the stock model's."""
-
-
-class _StockError(Exception):
-    """The stock model gives nothing to compare with."""
 
 
 def _step(model, inputs, call=None):
@@ -38,19 +34,18 @@ def _step(model, inputs, call=None):
     return Step(output, {"loss": output.loss.detach(), **gradients}, set())
 
 
-def _stock_step(model, inputs):
-    try:
-        step = _step(model, inputs)
-    except Exception as error:
-        raise _StockError("the stock model raises") from error
-    if not all(value.isfinite().all() for value in step.values.values()):
-        raise _StockError("the stock step is not finite")
-    return step
+def _steps(model, batches, call):
+    return {name: _step(model, inputs, call) for name, inputs in batches.items()}
 
 
-def _no_guards(guards):
-    """Each trace gets batches of one shape only, and guards take a fifth of its time."""
-    return [False] * len(guards)
+def _is_finite(step):
+    return all(value.isfinite().all() for value in step.values.values())
+
+
+def _unless_it_raises(function, *arguments):
+    with contextlib.suppress(Exception):
+        return function(*arguments)
+    return None
 
 
 @contextlib.contextmanager
@@ -93,22 +88,22 @@ class Census:
         self._patched = copy.deepcopy(self._stock)
         self._batches = batches_for(self._stock.config)
         for name, inputs in self._batches.items():
-            try:
-                with modules_that_run(self._stock) as self._paths[name]:
-                    self._expected[name] = _stock_step(self._stock, inputs)
-            except _StockError as error:
-                if name == "plain":
-                    self.not_built = f"on plain text, {error}"
-                    return
-                self.not_compared[name] = str(error)
+            with modules_that_run(self._stock) as self._paths[name]:
+                step = _unless_it_raises(_step, self._stock, inputs)
+            if step and _is_finite(step):
+                self._expected[name] = step
+                continue
+            reason = "the stock step is not finite" if step else "the stock model raises"
+            if name == "plain":
+                self.not_built = f"on plain text, {reason}"
+                return
+            self.not_compared[name] = reason
 
-    def _compare(self, model, batch_name, call):
-        actual = _step(model, self._batches[batch_name], call)
+    def _assert_same(self, actual, expected, batch_name):
         try:
-            assert_same(actual, self._expected[batch_name])
+            assert_same(actual, expected)
         except AssertionError as error:
             raise MismatchError(f"{self.name}, {batch_name}: {error}") from error
-        return actual.output
 
     def check_eager(self):
         """Checks every step before the report, so that a false report hides no wrong gradient."""
@@ -121,7 +116,9 @@ class Census:
         with _quiet() as caught:
             for name in self._expected:
                 recorder, paths = Recorder(), self._paths[name]
-                outputs.append(self._compare(self._patched, name, recorded))
+                step = _step(self._patched, self._batches[name], recorded)
+                self._assert_same(step, self._expected[name], name)
+                outputs.append(step.output)
                 idle |= idle_entries(self._patched, self.report, name, recorder.calls, paths)
         self.fell_back = kinds(idle)
         for output in outputs:
@@ -130,57 +127,47 @@ class Census:
         silent = sorted(str(entry) for entry in idle if entry.kind not in warned_of)
         assert not silent, f"{self.name}: listed as replaced, and ran stock in silence: {silent}"
 
-    def check_traced(self, trace):
-        """Takes a key of TRACES, and returns ONE_GRAPH, SAME_BREAKS or why there is no result."""
-        names = [name for name in TRACES[trace] if name in self._expected]
-        if not names:
+    def check_traced(self, trace_name, trace_stock=False):
+        """Takes a key of TRACES, and returns ONE_GRAPH, SAME_BREAKS or why there is no result.
+
+        One graph that takes the eager stock steps passes, unless `trace_stock`. Otherwise the
+        traced stock model decides, since some families compute something else when traced.
+        """
+        batches = {n: self._batches[n] for n in TRACES[trace_name] if n in self._expected}
+        if not batches:
             return "the stock model fails in eager mode"
+
+        def traced(model, fullgraph):
+            return trace(model, lambda call: _steps(model, batches, call), fullgraph)
+
         with _quiet():
-            if getattr(self._patched.config, "output_router_logits", False):
+            self._make_traceable()
+            ours = _unless_it_raises(traced, self._patched, True)
+            matches_eager = ours and _unless_it_raises(self._check_trace, ours, self._expected)
+            if matches_eager and not trace_stock:
+                return ONE_GRAPH
+            whole = _unless_it_raises(traced, self._stock, True)
+            stock = whole or _unless_it_raises(traced, self._stock, False)
+            if stock and all(map(_is_finite, stock.steps.values())):
+                ours = ours or traced(self._patched, fullgraph=bool(whole))
+                added = ours.breaks - stock.breaks
+                assert not added, f"{self.name}, {trace_name}: new graph breaks at {sorted(added)}"
+                return self._check_trace(ours, stock.steps)
+        if ours:
+            return self._check_trace(ours, self._expected)
+        return "the traced stock model fails"
+
+    def _make_traceable(self):
+        for model in (self._stock, self._patched):
+            if getattr(model.config, "output_router_logits", False):
                 # transformers installs its hooks for them in the first call, and not in a graph.
-                _step(self._patched, self._batches["plain"])
-            for model in (self._stock, self._patched):
-                # The default, grouped products, can be traced only in bf16.
-                if model.config._experts_implementation == "grouped_mm":
-                    model.set_experts_implementation("batched_mm")
-            try:
-                return self._compare_traces(names)
-            except _StockError as error:
-                return str(error)
+                _step(model, self._batches["plain"])
+            # The default, grouped products, can be traced only in bf16.
+            if model.config._experts_implementation == "grouped_mm":
+                model.set_experts_implementation("batched_mm")
 
-    def _trace(self, model, names, fullgraph):
-        """Asserts that the traced model takes the eager stock steps. Returns its graph breaks."""
-        torch.compiler.reset()
-        counters.clear()
-        options = {"guard_filter_fn": _no_guards} if fullgraph else None
-        call = torch.compile(model, backend="eager", fullgraph=fullgraph, options=options)
-        for name in names:
-            output = self._compare(model, name, call)
-            if model is self._patched:
-                assert_head_is_as_reported(self.report, output)
-        return sum(counters["graph_break"].values())
-
-    def _trace_stock(self, names):
-        """Returns its graph breaks, which are 0 only if it is one graph."""
-        for fullgraph in (True, False):
-            try:
-                breaks = self._trace(self._stock, names, fullgraph)
-            except MismatchError as error:
-                raise _StockError("the traced stock model differs from the eager one") from error
-            except Exception:
-                continue
-            return 0 if fullgraph else max(breaks, 1)
-        raise _StockError("the traced stock model raises")
-
-    def _compare_traces(self, names):
-        """The stock model is traced only to learn whether it has the patched one's trouble."""
-        try:
-            self._trace(self._patched, names, fullgraph=True)
-            return ONE_GRAPH
-        except Exception as error:
-            stock_breaks = self._trace_stock(names)
-            if not stock_breaks or isinstance(error, MismatchError):
-                raise
-        breaks = self._trace(self._patched, names, fullgraph=False)
-        assert breaks <= stock_breaks, f"{self.name}: {breaks} graph breaks, not {stock_breaks}"
-        return SAME_BREAKS
+    def _check_trace(self, ours, expected):
+        for name, step in ours.steps.items():
+            self._assert_same(step, expected[name], f"{name}, traced")
+            assert_head_is_as_reported(self.report, step.output)
+        return SAME_BREAKS if ours.breaks else ONE_GRAPH

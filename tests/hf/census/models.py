@@ -20,7 +20,7 @@ TRACED_BY_DEFAULT = {
     "gemma3_text": ["plain", "padded", "packed"],  # Windows, and norms of q and k.
     "qwen3_moe": ["plain", "padded", "packed"],  # Experts, and a balancing loss.
     "mistral": ["cached"],  # A window in every layer, which the cache knows of.
-    "doge": ["plain"],  # An attention that reads its mask.
+    "doge": ["cached"],  # An attention that reads its mask.
     "gpt2": ["padded", "packed"],  # Learned positions.
     "gpt_oss": ["padded"],  # Attention sinks.
     "gemma2": ["padded"],  # Softcaps.
@@ -34,6 +34,8 @@ TRACED_BY_DEFAULT = {
     "bloom": ["padded"],  # ALiBi, and an attention of its own.
     "bert": ["plain"],  # A head that is left.
 }
+# On some releases, their stock models compute something else when traced.
+STOCK_TRACED_BY_DEFAULT = {"doge"}
 
 
 class TooLargeError(Exception):
