@@ -80,16 +80,16 @@ class Census:
 
     def _build(self):
         try:
-            self._stock = build(self.name)
+            stock = build(self.name)
         except Exception as error:
             reasons = {TooLargeError: "it stays too large", ImportError: "it needs another package"}
             self.not_built = reasons.get(type(error), "its shrunk default config gives no model")
             return
-        self._patched = copy.deepcopy(self._stock)
-        self._batches = batches_for(self._stock.config)
+        self._patched = copy.deepcopy(stock)
+        self._batches = batches_for(stock.config)
         for name, inputs in self._batches.items():
-            with modules_that_run(self._stock) as self._paths[name]:
-                step = _unless_it_raises(_step, self._stock, inputs)
+            with modules_that_run(stock) as self._paths[name]:
+                step = _unless_it_raises(_step, stock, inputs)
             if step and _is_finite(step):
                 self._expected[name] = step
                 continue
@@ -141,13 +141,14 @@ class Census:
             return trace(model, lambda call: _steps(model, batches, call), fullgraph)
 
         with _quiet():
-            self._make_traceable()
-            ours = _unless_it_raises(traced, self._patched, True)
+            ours = _unless_it_raises(traced, self._traceable(self._patched), True)
             matches_eager = ours and _unless_it_raises(self._check_trace, ours, self._expected)
             if matches_eager and not trace_stock:
                 return ONE_GRAPH
-            whole = _unless_it_raises(traced, self._stock, True)
-            stock = whole or _unless_it_raises(traced, self._stock, False)
+            # Some models break a graph only in their first call, so this one has to be new too.
+            fresh = self._traceable(build(self.name))
+            whole = _unless_it_raises(traced, fresh, True)
+            stock = whole or _unless_it_raises(traced, fresh, False)
             if stock and all(map(_is_finite, stock.steps.values())):
                 ours = ours or traced(self._patched, fullgraph=bool(whole))
                 added = ours.breaks - stock.breaks
@@ -157,14 +158,14 @@ class Census:
             return self._check_trace(ours, self._expected)
         return "the traced stock model fails"
 
-    def _make_traceable(self):
-        for model in (self._stock, self._patched):
-            if getattr(model.config, "output_router_logits", False):
-                # transformers installs its hooks for them in the first call, and not in a graph.
-                _step(model, self._batches["plain"])
-            # The default, grouped products, can be traced only in bf16.
-            if model.config._experts_implementation == "grouped_mm":
-                model.set_experts_implementation("batched_mm")
+    def _traceable(self, model):
+        if getattr(model.config, "output_router_logits", False):
+            # transformers installs its hooks for them in the first call, and not in a graph.
+            _step(model, self._batches["plain"])
+        # The default, grouped products, can be traced only in bf16.
+        if model.config._experts_implementation == "grouped_mm":
+            model.set_experts_implementation("batched_mm")
+        return model
 
     def _check_trace(self, ours, expected):
         for name, step in ours.steps.items():

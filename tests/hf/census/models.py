@@ -29,6 +29,7 @@ TRACED_BY_DEFAULT = {
     "phi3": ["packed"],  # Joined projections.
     "cohere": ["plain"],  # Parallel blocks, and a scale on the logits.
     "lfm2": ["padded"],  # Convolutions between the attention layers.
+    "bamba": ["cached"],  # A state space in the first layer, and so another kind of cache.
     "gemma3": ["padded"],  # A multimodal model around the decoder.
     "opt": ["padded"],  # Positions that come from the mask.
     "bloom": ["padded"],  # ALiBi, and an attention of its own.
