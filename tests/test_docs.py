@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import shutil
+from importlib import metadata
 from importlib.util import find_spec
 
 import pytest
@@ -31,17 +32,27 @@ def test_every_block_is_python_or_shell():
     assert {language for page in PAGES for language, _ in blocks(page)} == {"python", "sh"}
 
 
+def lacks(code):
+    """What a sample needs that is not installed, if anything."""
+    if "import trl" in code and find_spec("trl") is None:
+        return "TRL"
+    release = re.search(r"# needs transformers (\S+)", code)
+    if release and not metadata.version("transformers").startswith(f"{release[1]}."):
+        return f"transformers {release[1]}"
+    return None
+
+
 def run_samples(page, environment=()):
     """A page's samples run in order, and each sees the names of those before it."""
     os.environ.update(environment)
-    names, lacking = {"__name__": "sample"}, False
+    names, lacking = {"__name__": "sample"}, []
     for language, code in blocks(page):
-        if "import trl" in code and find_spec("trl") is None:
-            lacking = True
+        if lacks(code):
+            lacking.append(lacks(code))
         elif language == "python":
             exec(compile(code, str(page), "exec"), names)
     if lacking:
-        pytest.skip("the sample for TRL needs it installed; the others ran")
+        pytest.skip(f"samples that need {' or '.join(lacking)} did not run; the others did")
 
 
 @pytest.mark.parametrize("page", WITH_SAMPLES, ids=lambda page: page.name)

@@ -20,6 +20,7 @@ LAYERS = [
     "liger_ops.functional",
     "liger_ops.nn",
     "liger_ops.hf.report",
+    "liger_ops.hf.migrations",
     "liger_ops.hf.engine",
     "liger_ops.hf.rules",
     "liger_ops.hf.patching",

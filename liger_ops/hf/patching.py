@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from torch import nn
 
+from . import migrations
 from .engine import bindings, class_swap, fallback, guards, weights
 from .engine.class_swap import stock_class
 from .engine.plan import Plan
@@ -229,6 +230,7 @@ def revive(stock: type[nn.Module]) -> nn.Module:
 
     def set_state(module: nn.Module, state: dict[str, Any]) -> None:
         stock.__setstate__(module, state)
+        migrations.add_kernel_functions(module, stock)
         saved = state.get(class_swap.STATE, {})
         # Older pickles have no `attention`. Their `causal_path` covered sliding windows too.
         saved = {"attention": saved.get("causal_path", False), **saved}

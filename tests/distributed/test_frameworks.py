@@ -1,7 +1,6 @@
 """A patched model follows the stock one's steps under FSDP1, DeepSpeed and accelerate."""
 
 import contextlib
-import copy
 import os
 import warnings
 from functools import partial
@@ -146,8 +145,8 @@ def own_ranks():
 def launched():
     """The variables that a launcher sets."""
     rank, size = str(dist.get_rank()), str(dist.get_world_size())
-    variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "DS_ACCELERATOR": "cpu"}
-    with mock.patch.dict(os.environ, variables):
+    variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    with mock.patch.dict(os.environ, variables, DS_ACCELERATOR="cpu"):
         yield
 
 
@@ -177,18 +176,18 @@ def built_partitioned(name):
     import deepspeed
 
     with deepspeed.zero.Init(config_dict_or_path=zero_config(3)):
-        torch.manual_seed(0)
-        model = copy.copy(build)(name) if name == "gpt2" else llama()[0]
+        model = build(name)
     assert model.lm_head.weight.shape == (0,)
     return model
 
 
 def check_zero(name, stage, patch_first, partitioned):
-    with launched():
+    # DeepSpeed would spend two minutes compiling collectives of its own, and can do without.
+    with launched(), mock.patch("deepspeed.comm.torch.build_shm_op", return_value=None):
         make = built_partitioned if partitioned else build
         engine = assert_follows_stock(name, partial(zero, stage=stage), patch_first, make)
         if stage == 3:
-            with pytest.raises(ValueError, match="ZeRO-3"):
+            with pytest.raises(ValueError, match="has sharded weights"):
                 liger_ops.verify(engine.module, input_ids=batch()[0], labels=batch()[1])
 
 

@@ -161,5 +161,13 @@ def tokens_in_layers(patched, stock, inputs):
     return count
 
 
+def checkpoint_for_one_graph(model):
+    """The recipe of docs/fine-tuning.md. Skips the test where no stock model is one graph."""
+    if any("_kernel_funcs" in vars(module) for module in model.modules()):
+        pytest.skip("the kernels package sets a global inside each checkpoint, in stock models too")
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.disable_input_require_grads()
+
+
 def kinds(entries):
     return {entry.kind for entry in entries}

@@ -8,7 +8,15 @@ import torch
 import liger_ops
 
 from .families import FAMILY, batch, build, ops_on_uneven_batches
-from .steps import FUSED_LOSS, Compiled, assert_same, compare, cpu_only, step
+from .steps import (
+    FUSED_LOSS,
+    Compiled,
+    assert_same,
+    checkpoint_for_one_graph,
+    compare,
+    cpu_only,
+    step,
+)
 
 pytestmark = cpu_only
 either_order = pytest.mark.parametrize("order", ["patch first", "patch last"])
@@ -77,8 +85,7 @@ def test_merging_lora(order):
 @either_order
 def test_lora_with_checkpointing_compiles(order):
     stock, patched = changed_pair("llama", order, lora(), num_hidden_layers=1)
-    patched.gradient_checkpointing_enable({"use_reentrant": False})
-    patched.disable_input_require_grads()
+    checkpoint_for_one_graph(patched)
     compiled = Compiled(patched)
     assert FUSED_LOSS in compare(compiled, stock, {**batch(), "use_cache": False}).ops
     assert compiled.sdpa_masks == [None]

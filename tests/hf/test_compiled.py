@@ -28,6 +28,7 @@ from .steps import (
     FUSED_LOSS,
     Compiled,
     assert_as_accurate,
+    checkpoint_for_one_graph,
     compare,
     cpu_only,
     kinds,
@@ -48,9 +49,9 @@ def test_inductor(device):
 def test_causal_path_off_uses_a_dense_mask():
     stock, patched = build("llama", **ONE_LAYER), build("llama", **ONE_LAYER)
     liger_ops.patch(patched, causal_path=False)
-    compiled = Compiled(patched, "eager")
-    compare(compiled, stock, batch())
-    assert compiled.sdpa_masks == [(2, 1, 12, 12)]
+    ours, theirs = Compiled(patched, "eager"), Compiled(stock, "eager")
+    compare(ours, theirs, {**batch(), "use_cache": False})
+    assert ours.sdpa_masks == theirs.sdpa_masks == [(2, 1, 12, 12)]
 
 
 @cpu_only
@@ -133,8 +134,7 @@ def test_a_window_takes_no_more_graphs_than_the_stock_model():
 @pytest.mark.parametrize("name, length", [("llama", 12), ("gemma3", 6 * WINDOW)])
 def test_gradient_checkpointing(name, length):
     stock, patched = pair(name, **fewest_layers(name))
-    patched.gradient_checkpointing_enable({"use_reentrant": False})
-    patched.disable_input_require_grads()
+    checkpoint_for_one_graph(patched)
     compiled = Compiled(patched)
     assert FUSED_LOSS in compare(compiled, stock, {**batch(length=length), "use_cache": False}).ops
     assert None in compiled.sdpa_masks

@@ -67,7 +67,7 @@ def test_a_rebound_function_is_obeyed_and_named(name, order, monkeypatch, recwar
 
 
 @pytest.mark.filterwarnings("ignore:patch. the stock code runs")
-@pytest.mark.parametrize("name", ["fixed_cross_entropy", "F.silu", "rotate_half", "SDPA"])
+@pytest.mark.parametrize("name", ["fixed_cross_entropy", "rotate_half", "SDPA"])
 def test_a_function_that_is_rebound_after_compiling_is_obeyed(name, monkeypatch):
     owner, attribute, change, _ = REBINDINGS[name]
     stock, patched = (build("llama", num_hidden_layers=1) for _ in range(2))

@@ -275,13 +275,14 @@ class GainNorm(nn.Module):
         return self.gain * F.rms_norm(x, self.weight.shape, self.weight, self.eps)
 
 
-def test_norms_whose_tensors_only_print_alike_are_probed_apart():
+def test_a_norm_that_reads_a_tensor_attribute_keeps_its_meaning():
     ones = torch.ones(2048, dtype=torch.bfloat16)
     gaps = ones.index_fill(0, torch.arange(100, 200), 0)
     assert repr(ones) == repr(gaps)
     model, x = nn.Sequential(GainNorm(2048, ones), GainNorm(2048, gaps)), torch.randn(2, 2048)
     expected = model(x)
-    assert [entry.path for entry in liger_ops.patch(model).replaced] == ["0"]
+    with pytest.warns(UserWarning, match="nothing"):
+        assert len(liger_ops.patch(model).left) == 2
     torch.testing.assert_close(model(x), expected)
 
 

@@ -1,7 +1,6 @@
 """The report is true: a part that it lists runs, or says once why it does not and what to do."""
 
 import contextlib
-import copy
 import re
 import warnings
 
@@ -28,7 +27,9 @@ def fallbacks():
         yield found
     for message in (str(warning.message) for warning in caught):
         if message.startswith("patch:"):
-            parts = re.fullmatch(r"patch: the stock code runs for (.+), because (.+); (.+)", message)
+            parts = re.fullmatch(
+                r"patch: the stock code runs for (.+), because (.+); (.+)", message
+            )
             found.append(parts.groups())
 
 
@@ -53,7 +54,7 @@ CAUSES = {
     "hooked activation": (hook("model.layers.1.mlp.act_fn"), {}, "gated", "has a hook"),
     "hooked layer": (hook("model.layers.0.mlp"), {}, "unpad", "a LlamaMLP has a hook"),
     "hooked attention": (hook("model.layers.0.self_attn"), {}, "attention", "has a hook"),
-    "fp64": (torch.nn.Module.double, {}, "norms", "not fp32, bf16 or fp16"),
+    "hooked norm": (hook("model.layers.0.post_attention_layernorm"), {}, "norms", "has a hook"),
     "cache": (nothing, {"use_cache": True}, "unpad", "asks for a cache"),
     "hidden states": (nothing, {"output_hidden_states": True}, "unpad", "hidden states"),
     "custom mask": (
@@ -126,7 +127,9 @@ def test_eager_attention_is_not_said_to_have_a_causal_path(name):
 def test_windows_are_used_beside_an_empty_cache():
     stock, patched = pair("mistral", num_hidden_layers=1)
     compiled = Compiled(patched, "eager")
-    assert ATTENTION in compare(compiled, stock, {**batch(length=3 * WINDOW), "use_cache": True}).ops
+    assert (
+        ATTENTION in compare(compiled, stock, {**batch(length=3 * WINDOW), "use_cache": True}).ops
+    )
     assert compiled.sdpa_masks == []
 
 
@@ -169,6 +172,6 @@ def test_a_model_that_liger_kernel_patches_afterwards_warns(apply_liger_kernel):
     apply_liger_kernel(model=model)
     # Its kernels may not run on the CPU, but the warnings come before the first of them.
     with fallbacks() as found, contextlib.suppress(Exception):
-        model(**copy.deepcopy(batch()))
+        model(**batch())
     blamed = {kind for kind, cause, _ in found if "liger-kernel has replaced" in cause}
     assert blamed >= {"norms", "gated", "loss_head"}, found

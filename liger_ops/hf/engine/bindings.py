@@ -53,10 +53,13 @@ class Reach(NamedTuple):
     stores: bool
     # Whether one of them may write to such an object, as by appending to a global list.
     records: bool
+    # Says which of torch's own functions is foreign. An op's reference would call that too and
+    # agree with the code, whereas its kernel would not.
+    changed_torch: str
 
     @property
     def is_pure(self) -> bool:
-        return not (self.state or self.stores)
+        return not (self.state or self.stores or self.changed_torch)
 
 
 def module_of(code: Any) -> str:
@@ -150,6 +153,7 @@ class _Search:
         self.foreign: list[tuple[str, Any]] = []
         self.state: list[Any] = []
         self.stores = self.records = False
+        self.changed_torch = ""
         self._seen: dict[int, Any] = {}
 
     def bind(self, owner: Any, name: str) -> Any:
@@ -159,6 +163,8 @@ class _Search:
             self.bindings[id(place), name] = (owner, name, value)
         if callable(value) and is_foreign(value):
             self.foreign.append((_dotted(owner, name), value))
+            if isinstance(owner, ModuleType) and owner.__name__.partition(".")[0] == "torch":
+                self.changed_torch = replaced(*self.foreign[-1])
         return value
 
     def _follow(self, function: FunctionType, owner: Any, name: str) -> None:
@@ -246,7 +252,7 @@ def reach(*roots: Any, numbers: bool = True) -> Reach:
         _keys[identity] = f"bindings_{len(_keys)}"
         setattr(_by_key, _keys[identity], tuple(search.bindings.values()))
     found = (frozenset(search.words), tuple(search.foreign), tuple(search.state))
-    return Reach(_keys[identity], *found, search.stores, search.records)
+    return Reach(_keys[identity], *found, search.stores, search.records, search.changed_torch)
 
 
 @constant_while_tracing

@@ -61,6 +61,6 @@ def unsupported(*tensors: Any) -> str:
     for tensor in tensors:
         if not guards.plain_floats(tensor):
             if type(tensor) in (Tensor, nn.Parameter):
-                return "it got a tensor that is not fp32, bf16 or fp16; cast the model"
+                return "it got a tensor that is not fp16, bf16, fp32 or fp64; cast the model"
             return f"it got a {type(tensor).__name__}; the ops need ordinary tensors"
     return ""

@@ -201,6 +201,6 @@ def add_to(plan: Plan) -> None:
             reason = "it takes a second input, such as a gate"
         elif bindings.is_liger_kernel(plan.stock):
             reason = bindings.replaced("it", plan.stock)
-        plan.report_left("norms", reason)
+        plan.report_left("norms", bindings.reach(plan.stock).changed_torch or reason)
     else:
         _fuse_residual_sums(plan)

@@ -83,6 +83,9 @@ def _why_not(form: RotaryForm, function: Any, q: Any, k: Any, table: Any) -> str
     """Why the op cannot take this call. Empty if it is like those that were probed."""
     if function is not form.function:
         return fallback.replaced("the rotary function", function, "call patch again")
+    # The `kernels` package turns rotary functions into modules.
+    if isinstance(function, torch.nn.Module) and not guards.can_bypass(function):
+        return fallback.hooked("the rotary function", function)
     if not guards.plain_floats(q, k):
         return fallback.unsupported(q, k)
     if type(table) is not Tensor or not _has_probed_layout(form, q, k, table):
