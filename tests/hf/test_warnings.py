@@ -20,7 +20,7 @@ pytestmark = cpu_only
 
 @contextlib.contextmanager
 def fallbacks():
-    """Gives a list that, after the block, holds the kind, the cause and the cure of each warning."""
+    """Gives a list that, after the block, holds each warning as its kind, cause and cure."""
     found = []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
