@@ -14,10 +14,11 @@ from .call import MaskFunction, read_mask_inputs
 
 def mask_builder(implementation: str) -> Any:
     """The function that transformers' mask functions look up for this kind of attention."""
-    from transformers import masking_utils
+    # Dynamo in torch 2.11 cannot import from transformers' top level, which is a lazy module.
+    from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
-    registry = masking_utils.ALL_MASK_ATTENTION_FUNCTIONS
-    return registry[implementation] if implementation in ("sdpa", "eager") else None
+    is_probed = implementation in ("sdpa", "eager")
+    return ALL_MASK_ATTENTION_FUNCTIONS[implementation] if is_probed else None
 
 
 def _builds_our_mask(create: Any, config: Any, window: int | None) -> bool:
