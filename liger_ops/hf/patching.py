@@ -68,7 +68,6 @@ def _probe_decoders(plans: dict[str, Plan]) -> None:
         holders = [plans[outer] for outer in plans if not outer or path.startswith(f"{outer}.")]
         why_padded = unpad_rule.check_callers(plan, holders)
         decoder_rule.probe_and_report(plan, by_module, holders, why_padded)
-        decoder_rule.expect_requests(plan, unpad_rule.fused_requester(holders))
     if decoders:
         return
     for plan in filter(lm_head_rule.has_lm_head, plans.values()):
@@ -134,6 +133,8 @@ def _apply_all(plans: list[Plan], compiled: set[nn.Module]) -> None:
             _restore(plan.module)
     for plan in filter(decoder_rule.is_decoder, plans):
         decoder_rule.start_monitoring(plan)
+    for plan in filter(unpad_rule.is_fused_requester, plans):
+        decoder_rule.expect_requests(plan.module)
 
 
 def patch(
@@ -240,5 +241,7 @@ def revive(stock: type[nn.Module]) -> nn.Module:
         if saved.get("head"):
             lm_head_rule.add_to_lm_head(plan)
         _apply(plan, saved.get("head", False), saved.get("layer", False), plan.mixin)
+        if unpad_rule.is_fused_requester(plan):
+            decoder_rule.expect_requests(module)
 
     return object.__new__(class_swap.loading_class(stock, set_state))

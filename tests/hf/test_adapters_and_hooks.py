@@ -9,6 +9,7 @@ import liger_ops
 
 from .families import FAMILY, batch, build, ops_on_uneven_batches
 from .steps import (
+    CLOSE,
     FUSED_LOSS,
     Compiled,
     assert_same,
@@ -201,6 +202,20 @@ def test_the_head_is_fused_again_once_its_hook_is_removed():
     assert FUSED_LOSS not in compare(patched, stock, batch()).ops
     handle.remove()
     assert FUSED_LOSS in compare(patched, stock, batch()).ops
+
+
+@pytest.mark.filterwarnings("ignore:patch. the stock code runs")
+@pytest.mark.parametrize("path", FUSED_PARTS[1:], ids=lambda path: path.split(".")[-1])
+def test_a_hook_that_is_gone_when_a_checkpoint_runs_again(path):
+    gradients = []
+    for model in changed_pair("qwen3", "patch first", lambda model: None):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        loss = model(**batch()).loss
+        with model.get_submodule(path).register_forward_hook(lambda *_: None):
+            loss = loss + model(**batch("padded")).loss
+        (loss + model(**batch("packed")).loss).backward()
+        gradients.append({name: p.grad for name, p in model.named_parameters()})
+    torch.testing.assert_close(*gradients, **CLOSE)
 
 
 def test_a_global_hook_sees_every_module_run():

@@ -162,3 +162,15 @@ def test_labels_of_another_length_raise_a_clear_error():
     tokens = batch()["input_ids"]
     with pytest.raises(ValueError, match="labels must hold one for each of the tokens"):
         patched(input_ids=tokens, labels=tokens[:, 1:])
+
+
+def test_returned_logits_can_be_overwritten_before_backward():
+    def overwrite(model, args, output):
+        output.logits.data.div_(2)
+        output.logits[..., 0] = 0
+
+    stock, patched = (model.eval() for model in pair("llama"))
+    for model in (stock, patched):
+        model.register_forward_hook(overwrite)
+    with pytest.warns(UserWarning, match="evaluation mode"):
+        assert "cross_entropy" in compare(patched, stock, batch()).ops

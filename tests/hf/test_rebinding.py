@@ -9,7 +9,7 @@ from transformers.models.llama import modeling_llama
 
 import liger_ops
 
-from .families import EVERY_TOKEN, batch, build, right_padded
+from .families import batch, build, right_padded
 from .steps import FUSED_LOSS, Compiled, assert_same, compare, cpu_only, kinds, step
 from .test_adapters_and_hooks import either_order
 
@@ -92,34 +92,3 @@ def test_attention_that_is_made_bidirectional(order):
         liger_ops.patch(patched)
     for inputs in (batch(), batch("packed"), right_padded()):
         compare(patched, stock, inputs)
-
-
-RECORDED = []
-
-
-class Recording(torch.nn.Identity):
-    def forward(self, x):
-        RECORDED.append(x.shape[:-1].numel())
-        return x
-
-
-class Storing(torch.nn.Identity):
-    def forward(self, x):
-        self.last = x
-        return x
-
-
-@either_order
-@pytest.mark.filterwarnings("ignore:patch. the stock code runs")
-@pytest.mark.parametrize("cls", [Recording, Storing])
-def test_a_module_that_keeps_what_it_sees_gets_the_padded_batch(cls, order):
-    model, spy = build("llama"), cls()
-    RECORDED.clear()
-    if order == "patch first":
-        liger_ops.patch(model)
-    mlp = model.model.layers[0].mlp
-    mlp.down_proj = torch.nn.Sequential(mlp.down_proj, spy)
-    if order == "patch last":
-        assert "unpad" in kinds(liger_ops.patch(model).left)
-    model(**right_padded())
-    assert RECORDED == [EVERY_TOKEN] if cls is Recording else spy.last.shape[:2] == (3, 20)

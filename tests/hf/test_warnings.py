@@ -1,17 +1,19 @@
 """The report is true: a part that it lists runs, or says once why it does not and what to do."""
 
 import contextlib
+import copy
 import re
 import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from transformers.models.llama import modeling_llama
 
 import liger_ops
 
-from .families import WINDOW, batch, build, pair, right_padded
+from .families import DECODER, WIDTH, WINDOW, batch, build, pair, right_padded
 from .steps import ATTENTION, Compiled, compare, cpu_only, kinds
 from .test_adapters_and_hooks import changed_pair, either_order, lora
 
@@ -56,6 +58,7 @@ CAUSES = {
     "hooked attention": (hook("model.layers.0.self_attn"), {}, "attention", "has a hook"),
     "hooked norm": (hook("model.layers.0.post_attention_layernorm"), {}, "norms", "has a hook"),
     "cache": (nothing, {"use_cache": True}, "unpad", "asks for a cache"),
+    "not causal": (nothing, {"is_causal": False}, "attention", "is not causal"),
     "hidden states": (nothing, {"output_hidden_states": True}, "unpad", "hidden states"),
     "custom mask": (
         nothing,
@@ -110,8 +113,52 @@ def test_a_cause_that_is_there_at_the_patch_is_listed_and_not_warned_of(name):
     assert found == []
 
 
-def test_training_the_decoder_without_its_model_warns():
+def test_a_copy_warns_as_its_original_does():
+    model = copy.deepcopy(pair("llama")[1])
+    hook("model.layers.0")(model)
+    with fallbacks() as found:
+        model(**right_padded())
+    assert {kind for kind, _, _ in found} == {"attention", "unpad"}
+
+
+def test_a_decoder_that_gets_its_stock_forward_back_warns():
+    model = build("llama")
+    forward = model.model.forward
+    liger_ops.patch(model)
+    model.model.forward = forward
+    with fallbacks() as found:
+        model(**right_padded())
+    ((kind, cause, _),) = found
+    assert "attention" in kind and "the forward of a LlamaModel has been replaced" in cause
+
+
+def test_a_model_whose_body_builds_the_masks_does_not_warn():
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    config = transformers.PaliGemmaConfig(
+        text_config={**DECODER, "model_type": "gemma"},
+        vision_config={**vision, "num_hidden_layers": 1},
+        projection_dim=WIDTH,
+    )
+    model = transformers.PaliGemmaForConditionalGeneration(config).train()
+    liger_ops.patch(model)
+    with fallbacks() as found:
+        output = model(**right_padded(), token_type_ids=torch.ones(3, 20, dtype=torch.long))
+    assert output.logits is None and found == []
+
+
+def test_a_window_that_is_set_after_the_patch_is_used():
+    stock, patched = pair("mistral", sliding_window=None)
+    compare(patched, stock, batch())
+    stock.config.sliding_window = patched.config.sliding_window = 4
+    with fallbacks() as found:
+        assert ATTENTION in compare(patched, stock, batch()).ops
+    assert found == []
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_training_the_decoder_without_its_model_warns(copied):
     model = pair("llama")[1]
+    model = copy.deepcopy(model) if copied else model
     with fallbacks() as found:
         model.model(batch()["input_ids"]).last_hidden_state.sum().backward()
     ((kind, cause, _),) = found

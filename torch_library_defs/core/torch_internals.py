@@ -4,8 +4,10 @@ Importing it never fails for lack of one. Those that only save time have a publi
 others are looked up when they are first needed.
 """
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from operator import attrgetter
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -310,6 +312,27 @@ def own_forward_hooks(module: torch.nn.Module) -> tuple[Any, ...] | None:
     if module._forward_pre_hooks or module._forward_hooks:
         return (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     return ()
+
+
+def next_node_number() -> int:
+    """The number that this thread's next autograd node will get."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    """The number of the node that backward is running; None outside backward."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def calling_code() -> Iterator[CodeType]:
+    """The code of each caller, nearest first, with the functions that Dynamo is tracing."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        is_tracer = frame.f_globals.get("__name__") == "torch._dynamo.symbolic_convert"
+        tracer = frame.f_locals.get("self") if is_tracer else None
+        yield getattr(tracer, "f_code", frame.f_code)
+        frame = frame.f_back
 
 
 def without_dispatch_modes() -> Any:

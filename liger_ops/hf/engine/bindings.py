@@ -48,6 +48,8 @@ class Reach(NamedTuple):
     words: frozenset[str]
     # What it calls that none of the libraries defines, each after its dotted name.
     foreign: tuple[tuple[str, Any], ...]
+    # All such functions that the search went through.
+    foreign_functions: tuple[FunctionType, ...]
     # The mutable objects that such functions read, and whether they assign to anything but locals.
     state: tuple[Any, ...]
     stores: bool
@@ -102,11 +104,11 @@ def is_immutable(value: Any) -> bool:
     return isinstance(value, _IMMUTABLE)
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested_code(constant)
 
 
 @cache
@@ -114,7 +116,7 @@ def _read(function_code: CodeType) -> tuple[list[list[str]], set[str], bool]:
     """The dotted names that start at a global, all words, and whether it stores beyond locals."""
     chains: list[list[str]] = []
     words, stores = set(), False
-    for code in _nested(function_code):
+    for code in nested_code(function_code):
         parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         words |= {*code.co_names, *parameters, *(c for c in code.co_consts if isinstance(c, str))}
         in_chain = False
@@ -151,6 +153,7 @@ class _Search:
         self.bindings: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         self.words: set[str] = set()
         self.foreign: list[tuple[str, Any]] = []
+        self.foreign_functions: list[FunctionType] = []
         self.state: list[Any] = []
         self.stores = self.records = False
         self.changed_torch = ""
@@ -187,7 +190,9 @@ class _Search:
     def _visit_function(self, function: FunctionType) -> None:
         chains, words, stores = _read(function.__code__)
         self.words |= words
-        self.stores |= stores and is_foreign(function)
+        if is_foreign(function):
+            self.foreign_functions.append(function)
+            self.stores |= stores
         home: Any = sys.modules.get(module_of(function))
         if getattr(home, "__dict__", None) is not function.__globals__:
             home = _Namespace(function.__globals__)
@@ -251,8 +256,16 @@ def reach(*roots: Any, numbers: bool = True) -> Reach:
     if identity not in _keys:
         _keys[identity] = f"bindings_{len(_keys)}"
         setattr(_by_key, _keys[identity], tuple(search.bindings.values()))
-    found = (frozenset(search.words), tuple(search.foreign), tuple(search.state))
-    return Reach(_keys[identity], *found, search.stores, search.records, search.changed_torch)
+    return Reach(
+        key=_keys[identity],
+        words=frozenset(search.words),
+        foreign=tuple(search.foreign),
+        foreign_functions=tuple(search.foreign_functions),
+        state=tuple(search.state),
+        stores=search.stores,
+        records=search.records,
+        changed_torch=search.changed_torch,
+    )
 
 
 @constant_while_tracing

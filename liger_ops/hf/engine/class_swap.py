@@ -243,6 +243,17 @@ def hiding_forward(module: nn.Module) -> Any:
     return None if function in _class_forwards(module) else own
 
 
+@constant_while_tracing
+def warn_if_hidden(module: nn.Module, reason: str) -> bool:
+    """Warns if the report lists the module, and another `forward` runs in place of its new one."""
+    kinds = getattr(module, EDITS, NO_EDITS).kinds
+    if not kinds:
+        return False
+    # `hiding_forward` overlooks the stock method, which a new patch would bind afresh.
+    is_stock = getattr(module.forward, "__func__", None) is stock_class(module).forward
+    return bool(is_stock or hiding_forward(module)) and fallback.warn(kinds, reason)
+
+
 def has_foreign_forward(cls: Any) -> bool:
     """Whether someone has given the patched class, and not the stock one, another `forward`."""
     return hasattr(cls, _FORWARD) and cls.forward is not getattr(cls, _FORWARD)

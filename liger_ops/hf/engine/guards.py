@@ -12,6 +12,8 @@ from torch_library_defs.core.checks import FLOATS
 from torch_library_defs.core.sharded import has_rules, is_sharded
 from torch_library_defs.core.torch_internals import COMPOSABLE_PACKAGE, has_hooks, own_forward_hooks
 
+from .recomputation import counts_as_hooked
+
 # The names and values of some of a module's attributes.
 Settings = tuple[tuple[str, Any], ...]
 # The value of a setting that is a method, which the instance must not override.
@@ -94,7 +96,7 @@ def forward_is_replaced(module: nn.Module) -> bool:
 
 def can_bypass(module: nn.Module) -> bool:
     """Whether nothing would notice if the module's work were done without calling it."""
-    return not (has_hooks(module) or forward_is_replaced(module))
+    return not counts_as_hooked(module, has_hooks(module) or forward_is_replaced(module))
 
 
 def only_hooked_by(module: nn.Module, packages: tuple[str, ...]) -> bool:

@@ -3,18 +3,20 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torch_library_defs.core.op import as_tuple
-from torch_library_defs.core.torch_internals import own_parameters
+from torch_library_defs.core.torch_internals import own_buffers, own_parameters
 
 from .bindings import Reach, is_immutable
 from .guards import INHERITED, Settings
 
 _TOLERANCE = 2e-5
+_BOOKKEEPING = frozenset(vars(nn.Module()))
 
 
 def plain_attributes(module: nn.Module, *excluded: str) -> Settings:
@@ -26,6 +28,25 @@ def plain_attributes(module: nn.Module, *excluded: str) -> Settings:
         and name not in ("training", *excluded)
         and not name.startswith("_")
     )
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """The module's buffers, and the attributes that neither torch nor `patch` has put there."""
+    found = {**own_buffers(module), **vars(module)}
+    return {k: v for k, v in found.items() if k not in _BOOKKEEPING and not k.startswith("_liger")}
+
+
+def _switch(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return tuple(size > 1 for size in value.shape)
+    if isinstance(value, (int, float, list, tuple, dict)):
+        return bool(value)
+    return value if isinstance(value, (str, FunctionType)) else type(value)
+
+
+def switches(module: nn.Module) -> list[Any]:
+    """Which attributes are set, since one may switch on a branch that a probe did not take."""
+    return [(name, _switch(value)) for name, value in own_attributes(module).items()]
 
 
 def settings_of(module: nn.Module, cls: type, code: Reach, *excluded: str) -> Settings | None:

@@ -23,7 +23,7 @@ from torch_library_defs.core.torch_internals import (
     unwrapped,
 )
 
-from . import guards, probe
+from . import bindings, guards, probe
 from .class_swap import stock_class
 from .weights import full_shape, own_weights
 
@@ -38,7 +38,8 @@ _NOT_COPIED = (
     *("forward", "_old_forward", "_original_forward", "_hf_hook", "_liger"),
     *(COMPILED_CALL, FLAT_PARAMETER),
 )
-_SWITCHED_OFF = ("gradient_checkpointing", "_output_capturing_hooks_installed")
+# The last is peft's. An adapter that is disabled now may be enabled for any later call.
+_SWITCHED_OFF = ("gradient_checkpointing", "_output_capturing_hooks_installed", "_disable_adapters")
 
 
 def _random_weight(shape: Any) -> Tensor:
@@ -122,13 +123,21 @@ class Twins:
         return type(value)(map(self._copy, value)) if type(value) in (list, tuple) else value
 
 
+def _outline(module: nn.Module) -> tuple[Any, ...]:
+    switches = bindings.is_foreign(type(module)) and probe.switches(module)
+    return type(module), probe.plain_attributes(module, "layer_idx"), switches
+
+
+def is_large(weight: Tensor) -> bool:
+    """Whether it is one of a twin's weights whose rows share memory."""
+    return weight.dim() > 1 and weight.stride()[-2:] == (1, 1)
+
+
 def repeated_layers(layers: list[nn.Module], layer_types: Any) -> Iterator[nn.Module]:
     """The layers that a probe can skip: all but the last that are built like two earlier ones."""
     seen: list[Any] = []
     for index, layer in enumerate(layers[:-1]):
-        parts = [
-            (type(part), probe.plain_attributes(part, "layer_idx")) for part in layer.modules()
-        ]
+        parts = list(map(_outline, layer.modules()))
         outline = (layer_types[index] if layer_types and index < len(layer_types) else None, parts)
         if seen.count(outline) >= 2:
             yield layer
@@ -139,8 +148,7 @@ def repeated_layers(layers: list[nn.Module], layer_types: Any) -> Iterator[nn.Mo
 def _product(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight`, in float64 so that a token's rounding does not depend on the token count."""
     wide, channels = x.double(), x.shape[-1]
-    is_large = weight.dim() > 1 and weight.stride()[-2:] == (1, 1)
-    if is_large and channels > _FOLDED_CHANNELS:
+    if is_large(weight) and channels > _FOLDED_CHANNELS:
         groups = F.pad(wide, (0, -channels % _FOLDED_CHANNELS)).unflatten(
             -1, (-1, _FOLDED_CHANNELS)
         )

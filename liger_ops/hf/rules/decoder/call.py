@@ -21,10 +21,9 @@ CALL_KEYWORD = "liger_call"
 _MASK_ARGUMENTS = ("config", "inputs_embeds", "attention_mask", "position_ids", "layer_idx")
 # The masks are made before any head is seen, so the choice of kernel assumes this size.
 _USUAL_HEAD_SIZE = 64
-_UNUSUAL_MASK = (
-    "the call has a custom mask or a filled cache; pass a [batch, length] mask or position_ids"
-)
-_STATIC_SHAPES = "CUDA graphs and exports need fixed shapes; compile in the default mode"
+_UNUSUAL_MASK = "the call has a custom mask; pass a [batch, length] mask or position_ids"
+_DO_WITHOUT = "do without that, or patch with attention=False and unpad=False"
+_STATIC_SHAPES = f"CUDA graphs, exports and torch.func need fixed shapes; {_DO_WITHOUT}"
 
 
 class MaskFunction(NamedTuple):
@@ -78,6 +77,16 @@ def _is_empty(cache: Any) -> bool:
     length = cache.get_seq_length()
     # Some caches count in a tensor, which a trace cannot branch on.
     return not (isinstance(length, Tensor) and guards.compiling()) and not length
+
+
+def _why_not_replaced(arguments: dict[str, Any]) -> str:
+    """The cause to name for a mask that has to be built after all."""
+    cache = _cache_in(arguments)
+    if cache is not None and not (type(cache).__name__ == "DynamicCache" and _is_empty(cache)):
+        return f"the decoder is given a filled or static cache; {_DO_WITHOUT}"
+    if not getattr(arguments.get("config"), "is_causal", True):
+        return f"its attention is not causal; {_DO_WITHOUT}"
+    return _UNUSUAL_MASK
 
 
 def _is_ordinary_causal_mask(arguments: dict[str, Any], is_given_cache: bool) -> bool:
@@ -177,7 +186,7 @@ class DecoderCall:
         is_probed, window = self._window_of(create, arguments.get("config"))
         if not (is_probed and self._can_replace_mask(arguments)):
             self.may_unpad = False
-            self._warn(("attention", "unpad"), _UNUSUAL_MASK)
+            self._warn(("attention", "unpad"), _why_not_replaced(arguments))
             self._warn(("causal_path",))
             return create(**arguments)
         embeds = arguments["inputs_embeds"]

@@ -4,6 +4,7 @@ import weakref
 
 from torch import nn
 
+from ...engine.class_swap import RUNTIME_STATE
 from ...engine.plan import Plan
 from ..attention.runtime import TAKES_DOCUMENT_MASK
 from .edit import edit_decoder, find_decoder
@@ -40,7 +41,7 @@ def layers_of(plan: Plan) -> nn.ModuleList | None:
 def _builds_masks(holder: Plan) -> bool:
     """Whether a module above a decoder makes the dense masks for it, as multimodal ones may."""
     method = holder.method("forward")
-    names = () if method is None or is_decoder(holder) else method.function.__code__.co_names
+    names = () if method is None else method.function.__code__.co_names
     return any(name.startswith(("create_masks", "create_causal_mask")) for name in names)
 
 
@@ -58,7 +59,8 @@ def probe_and_report(
 
     verdict = monitor.probe(takes_document_mask)
     monitor.scan(takes_document_mask)
-    if any(map(_builds_masks, holders)):
+    monitor.listed = ()
+    if any(_builds_masks(holder) for holder in holders if holder is not plan):
         verdict = refuse_all("the model that holds it builds dense masks for it")
 
     def report(kind: str, reason: str | None, detail: str) -> None:
@@ -82,9 +84,11 @@ def probe_and_report(
     report("unpad", reason, f"no padding in the layers{when}")
 
 
-def expect_requests(plan: Plan, fused_model: nn.Module | None) -> None:
-    """Has the decoder warn if it is trained without that model, whose head is then not run."""
-    plan.runtime_state.fused_model = fused_model and weakref.ref(fused_model)
+def expect_requests(fused_model: nn.Module) -> None:
+    """Has the model's decoders warn if they are trained without it, and so without its head."""
+    for module in fused_model.modules():
+        if isinstance(monitor := vars(module).get(RUNTIME_STATE), Monitor):
+            monitor.fused_model = weakref.ref(fused_model)
 
 
 def start_monitoring(plan: Plan) -> None:

@@ -2,13 +2,20 @@
 
 import itertools
 import weakref
+from collections import deque
 from functools import cache
+from types import CodeType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from torch_library_defs.core.torch_internals import constant_while_tracing, own_modules, unwrapped
+from torch_library_defs.core.torch_internals import (
+    calling_code,
+    constant_while_tracing,
+    own_modules,
+    unwrapped,
+)
 
 from ...engine import bindings, class_swap, fallback, guards, probe, weights
 from ..attention.runtime import TAKES_DOCUMENT_MASK
@@ -19,6 +26,14 @@ from .probe import ModuleTest, Verdict, probe_decoder
 # Traced code names a monitor by its key, since Dynamo can treat a string as a constant.
 _monitors: weakref.WeakValueDictionary[str, "Monitor"] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+_STOCK_CALLER = (
+    "a model's stock forward calls the decoder; "
+    "patch the whole model, before anything else takes hold of its forward"
+)
+_ROUTER_LOSS = (
+    "a loss reads the router logits of padded positions, which were zero in its first step; "
+    "mask them, or patch with unpad=False"
+)
 
 
 def _takes_document_mask(module: nn.Module) -> bool:
@@ -30,11 +45,6 @@ def _is_foreign_class(cls: type) -> bool:
     return bindings.is_foreign(cls)
 
 
-def _switches(module: nn.Module) -> list[Any]:
-    """Which attributes are set, since one may switch on a branch that the probe did not take."""
-    return [(name, bool(value)) for name, value in probe.plain_attributes(module)]
-
-
 def _why_observed(module: nn.Module) -> str:
     """Names a hook or a `forward` that sees the module's tensors, and that its twin lacks."""
     cls = type(module)
@@ -44,9 +54,7 @@ def _why_observed(module: nn.Module) -> str:
         reason = bindings.replaced(f"{cls.__name__}.forward", vars(cls).get("forward"))
     else:
         reason = fallback.hooked(f"a {cls.__name__}", module)
-    kinds = getattr(module, class_swap.EDITS, class_swap.NO_EDITS).kinds
-    if kinds and class_swap.hiding_forward(module):
-        fallback.warn(kinds, reason)
+    class_swap.warn_if_hidden(module, reason)
     return reason
 
 
@@ -62,12 +70,17 @@ class Monitor:
         # The classes, functions and switches that the verdict holds for, and their bindings.
         self._code: list[Any] | None = None
         self._bindings = ""
+        # Earlier values of those two and their verdicts, for switches that go back and forth.
+        self._earlier: deque[tuple[list[Any], str, Verdict | None]] = deque(maxlen=4)
         self.verdict: Verdict | None = None
         # Which hook would see the mask, and which would see that the padding is gone.
         self.hook_on_mask = self.hook_on_tokens = ""
         # The kinds that the report has as replaced, and the model whose head it has as fused.
-        self.listed: tuple[str, ...] = ()
+        # A copy has had no report, and lists what its first verdict allows.
+        self.listed: tuple[str, ...] | None = None
         self.fused_model: weakref.ref[nn.Module] | None = None
+        # Why the padding has to stay, once a loss has been seen to read it.
+        self.why_padding_is_read = ""
 
     def probe(self, takes_document_mask: ModuleTest = _takes_document_mask) -> Verdict:
         decoder: Any = self._decoder()
@@ -108,7 +121,7 @@ class Monitor:
             cls: type = type(inner)
             code.append(cls)
             if _is_foreign_class(cls):
-                code.append(_switches(inner))
+                code.append(probe.switches(inner))
             if reason := _why_observed(inner) or (inner is not child and _why_observed(child)):
                 if takes_mask:
                     self.hook_on_mask = reason
@@ -123,15 +136,45 @@ class Monitor:
         implementation = decoder.config._attn_implementation
         code = [implementation, mask_builder(implementation), self._attention()]
         code += map(self._globals.get, self._mask_names)
+        settings = vars(decoder.config)
+        code += (settings.get("sliding_window") is None, settings.get("is_causal", True))
         self.hook_on_mask, self.hook_on_tokens = "", _why_observed(decoder)
         self._scan(decoder, code, takes_document_mask)
         return code
 
+    def _renew(self, code: list[Any]) -> None:
+        if self._code is not None:
+            self._earlier.append((self._code, self._bindings, self.verdict))
+        for earlier, key, verdict in self._earlier:
+            if earlier == code and not bindings.first_change(key):
+                self._bindings, self.verdict = key, verdict
+                return
+        verdict = self.probe()
+        if self.listed is None:
+            options = getattr(self._decoder(), class_swap.STATE)
+            kinds = ("causal_path", "attention", "unpad")
+            allowed = (kind for kind in kinds if not getattr(verdict, f"why_not_{kind}"))
+            self.listed = tuple(filter(options.get, allowed))
+
     def refresh(self, just_probed: bool = False) -> None:
         code = self.scan()
         if not just_probed and (code != self._code or bindings.first_change(self._bindings)):
-            torch.compiler.disable(Monitor.probe)(self)
+            torch.compiler.disable(Monitor._renew)(self, code)
         self._code = code
+
+    def watch_padded_gradient(self, router_logits: Tensor, real: Tensor) -> None:
+        """Only a gradient can show that the caller's own loss reads these at padded positions."""
+
+        def check(gradient: Tensor | None) -> None:
+            if (
+                gradient is not None
+                and (gradient.any(-1) > real.flatten().to(gradient.device)).any()
+            ):
+                self.why_padding_is_read = _ROUTER_LOSS
+                fallback.warn("unpad", _ROUTER_LOSS)
+
+        if router_logits.requires_grad:
+            router_logits.register_hook(check)
 
 
 @constant_while_tracing
@@ -144,6 +187,18 @@ def refresh(key: str) -> bool:
     return True
 
 
+def _calling_model() -> CodeType | None:
+    """The nearest `forward` among the callers that may compute a loss from the decoder's result."""
+    callers = (code for code in calling_code() if code.co_name == "forward")
+    return next((code for code in callers if "loss_function" in code.co_names), None)
+
+
+@constant_while_tracing
+def why_caller_is_unknown() -> str:
+    """For a call with no request, which cannot tell the positions that a model's loss reads."""
+    return "" if _calling_model() is None else _STOCK_CALLER
+
+
 @constant_while_tracing
 def warn_of_bypassed_model(key: str) -> bool:
     """For a decoder that is trained although the model that holds it has sent no request."""
@@ -153,6 +208,9 @@ def warn_of_bypassed_model(key: str) -> bool:
     name, hiding = type(model).__name__, class_swap.hiding_forward(model)
     if hiding is not None and bindings.is_liger_kernel(hiding):
         return fallback.warn("loss_head", bindings.replaced(f"the forward of {name}", hiding))
+    if (caller := _calling_model()) is not None:
+        is_edited = "skip_logits" in caller.co_varnames
+        return not is_edited and fallback.warn("loss_head", _STOCK_CALLER)
     return fallback.warn(
         "loss_head",
         f"the decoder is trained without the forward of {name}, as in TRL's trainers; "

@@ -16,11 +16,11 @@ from torch_library_defs.core.torch_internals import own_parameters, without_disp
 from ...engine import bindings, probe
 from ...engine.class_swap import patched_class, set_class
 from ...engine.plan import Plan
-from ...engine.twin import TwinMode, Twins, repeated_layers
+from ...engine.twin import TwinMode, Twins, is_large, repeated_layers
 from ..attention import match as attention
 from ..attention.match import AttentionCall
 from ..attention.runtime import AttentionForm, DocumentMask, attend
-from . import mask_probe
+from . import additions, mask_probe
 from .call import CALL_KEYWORD, DecoderCall, MaskFunction, Permissions, is_cache
 from .edit import edit_decoder, find_decoder
 
@@ -98,7 +98,7 @@ class _DecoderTwin:
         for module in (module for layer in self._layers for module in layer.modules()):
             values += [x for x in vars(module).values() if x is not own_parameters(module)]
         held = [x for value in values for x in _items(value) if isinstance(x, Tensor)]
-        return [x.detach().flatten()[:_COMPARED].clone() for x in held if x.is_contiguous()]
+        return [x.detach().flatten()[:_COMPARED].clone() for x in held if not is_large(x)]
 
     def edit(self, takes_document_mask: ModuleTest) -> None:
         """Makes the same edits to the decoder and its attention as `patch` does, and no others."""
@@ -236,9 +236,10 @@ def probe_decoder(
         return refuse_all("its code writes to a global list or object, which may hold its tokens")
     with without_dispatch_modes(), probe.probing():
         verdict = _probe_twin(decoder, mask_creators, layers_name, takes_document_mask)
+    why_not_unpad = verdict.why_not_unpad or additions.why_padding_stays(decoder)
     attention_function = verdict.form and verdict.form.function
     bypassed = (*mask_creators, mask_probe.mask_builder(implementation), attention_function)
-    verdict = verdict._replace(bypassed=bindings.reach(*bypassed).key)
+    verdict = verdict._replace(why_not_unpad=why_not_unpad, bypassed=bindings.reach(*bypassed).key)
     if implementation == "eager":
         return verdict._replace(why_not_causal_path="its attention is eager, not sdpa")
     return verdict

@@ -8,8 +8,10 @@ TAKES_REQUEST = "_liger_takes_request"
 
 
 class OutputRequest:
-    def __init__(self, returns_logits: bool, masks_router_logits: bool) -> None:
-        self.returns_logits = returns_logits
+    def __init__(
+        self, computes_loss: bool, returns_logits: bool, masks_router_logits: bool
+    ) -> None:
+        self.computes_loss, self.returns_logits = computes_loss, returns_logits
         # Whether the model ignores the router logits of padded positions.
         self.masks_router_logits = masks_router_logits
         # The reason why the padding has to stay, if there is one.

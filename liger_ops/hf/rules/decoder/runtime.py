@@ -12,7 +12,7 @@ from ...engine import bindings, guards
 from ...engine.class_swap import RUNTIME_STATE, STATE
 from .call import CALL_KEYWORD, DecoderCall, Permissions, is_cache
 from .mask_probe import mask_builder
-from .monitor import refresh, warn_of_bypassed_model
+from .monitor import refresh, warn_of_bypassed_model, why_caller_is_unknown
 from .request import REQUEST_KEYWORD, OutputRequest
 
 # Tensor arguments that are used up before the first layer, or that are only passed on unread.
@@ -37,16 +37,21 @@ def _why_not_understood(arguments: dict[str, Any]) -> str:
         # `DecoderCall` tells positions from rotary tables by their dtype.
         if broadcast or positions.is_floating_point():
             return "the call has unusual position_ids; pass one integer for each token"
+    if arguments.get("use_cache"):
+        return "the call or the config asks for a cache; pass use_cache=False"
     for name, value in arguments.items():
-        if is_cache(value) or (name == "use_cache" and value):
-            return "the call asks for a cache; pass use_cache=False"
+        if is_cache(value):
+            return "the decoder is given a cache; do without it, or patch with unpad=False"
         if name.startswith("output_"):
             if value and name not in _RESTORED_OUTPUTS:
                 return f"the call asks for {name}; switch that off"
         elif name not in _KNOWN_TENSORS and (
             isinstance(value, (list, tuple, dict)) or (isinstance(value, Tensor) and value.dim())
         ):
-            return f"the call passes {name}, which the layers may read by position; leave it out"
+            return (
+                f"the decoder is given {name}, which its layers may read by position; "
+                "do without it, or patch with unpad=False"
+            )
     return ""
 
 
@@ -54,7 +59,7 @@ def _why_caller_needs_padding(
     decoder: Any, arguments: dict[str, Any], request: OutputRequest | None, always: bool
 ) -> str:
     if request is None:
-        return ""
+        return why_caller_is_unknown() if always else ""
     if _asks_for(decoder, arguments, "output_router_logits") and not request.masks_router_logits:
         return "the balancing loss reads padded positions; switch output_router_logits off"
     if not always and _asks_for(decoder, arguments, "output_hidden_states"):
@@ -94,6 +99,7 @@ def _permissions(
     why_padded = (
         unusual
         or monitor.hook_on_tokens
+        or monitor.why_padding_is_read
         or _why_caller_needs_padding(decoder, arguments, request, always)
     )
 
@@ -106,6 +112,8 @@ def _permissions(
             reasons.append(("causal_path", _since_patched(verdict.why_not_causal_path)))
         if request is None:
             warn_of_bypassed_model(monitor.key)
+    # A model that is called without labels may be called for its cache.
+    is_for_loss = request is None or request.computes_loss
     return Permissions(
         mask_functions=verdict.mask_functions,
         causal_path=options["causal_path"] and verdict.why_not_causal_path is None,
@@ -114,7 +122,7 @@ def _permissions(
         has_target=None if request is None else request.has_target,
         fully_masked_reads_row=verdict.form is None or not verdict.form.zeroes_fully_masked,
         # With a cache, every compiled layer would need a graph of its own.
-        drops_cache=not unusual and options["compile"] and decoder.training,
+        drops_cache=not unusual and options["compile"] and decoder.training and is_for_loss,
         is_given_cache=any(map(is_cache, arguments.values())),
         promised=tuple([(kind, reason) for kind, reason in reasons if kind in monitor.listed]),
     )
@@ -137,6 +145,8 @@ def wrap_decoder(edited: Callable[..., Any]) -> Callable[..., Any]:
         outputs = call.restore_outputs(outputs, zero_last_state=request is None)
         if request is not None and call.kept is not None and call.inputs is not None:
             request.real = call.inputs.real
+            if not guards.compiling() and (router_logits := outputs.get("router_logits")):
+                getattr(self, RUNTIME_STATE).watch_padded_gradient(router_logits[-1], request.real)
         return outputs.to_tuple() if as_tuple else outputs
 
     return forward

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from liger_ops import functional
 
 from ...engine import bindings, fallback, guards
+from ...engine.recomputation import counts_as_hooked
 
 # SiLU, and GELU under each value of its `approximate` argument.
 ACTIVATIONS: dict[str, Any] = {
@@ -35,7 +36,9 @@ def _why_not(form: ActivationForm, activation: Any, gate: Any, up: Any) -> str:
     if (type(activation) if is_module else activation) is not form.probed:
         return "an activation has been replaced; call patch again"
     # An activation has no weights, so a hook that would place them has nothing to do.
-    if is_module and not guards.only_hooked_by(activation, guards.PLACING_HOOKS):
+    if is_module and counts_as_hooked(
+        activation, not guards.only_hooked_by(activation, guards.PLACING_HOOKS)
+    ):
         return fallback.hooked("an activation", activation)
     if not (guards.plain_floats(gate, up) or guards.sharded_alike((gate, up), (), 0)):
         return fallback.unsupported(gate, up)

@@ -20,10 +20,8 @@ from ...engine import fallback, guards
 from . import linear_maps, token_loss
 from .token_loss import LossArguments
 
-_IN_EVALUATION = "the model is trained in evaluation mode; call model.train()"
-_NO_LABELS = (
-    "the model is trained without labels; pass them and use its loss, or patch with keep_logits"
-)
+_IN_EVALUATION = "is trained in evaluation mode; call its train()"
+_NO_LABELS = "is trained without labels; give it them and use its loss, or patch with keep_logits"
 
 
 class LazyLogits(NamedTuple):
@@ -82,7 +80,7 @@ def call_lm_head(
     logits = lm_head(x)
     if is_listed and skip_logits is None and not keep_logits:
         reason = _IN_EVALUATION if computes_loss else _NO_LABELS
-        fallback.warn_if_trained(logits, "loss_head", reason)
+        fallback.warn_if_trained(logits, "loss_head", f"{type(model).__name__} {reason}")
     return logits
 
 
@@ -180,7 +178,8 @@ def call_loss(is_listed: bool, loss_function: Any, /, *args: Any, **kwargs: Any)
         if is_listed:
             fallback.warn("loss_head", arguments)
     elif guards.plain_floats(logits):
-        return _loss_of_logits(logits, arguments)
+        # The op saves its input, and the caller is free to overwrite the logits that it gets.
+        return _loss_of_logits(logits.clone() if logits.requires_grad else logits, arguments)
     return loss_function(*args, **kwargs)
 
 

@@ -304,7 +304,6 @@ def check_callers(decoder: Plan, holders: list[Plan]) -> str | None:
     return 'no fused loss head follows it, so the caller could tell; unpad="always" allows that'
 
 
-def fused_requester(holders: list[Plan]) -> nn.Module | None:
-    """The model among a decoder's holders that fuses its head and sends a request in each call."""
-    found = (plan.module for plan in holders if _MAKES_REQUEST in plan.notes and is_fused(plan))
-    return next(found, None)
+def is_fused_requester(plan: Plan) -> bool:
+    """Whether the model fuses its head, and sends its decoder a request in each call."""
+    return _MAKES_REQUEST in plan.notes and is_fused(plan)

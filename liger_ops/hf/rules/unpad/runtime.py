@@ -7,7 +7,7 @@ from torch import Tensor
 from torch_library_defs.core.torch_internals import unwrapped
 
 from ...engine import fallback, guards
-from ...engine.class_swap import member
+from ...engine.class_swap import member, warn_if_hidden
 from ..decoder.call import zero_padding
 from ..decoder.request import REQUEST_KEYWORD, TAKES_REQUEST, OutputRequest
 from ..lm_head import token_loss
@@ -27,7 +27,7 @@ def make_request(
 ) -> OutputRequest:
     """`loss_args` and `loss_kwargs` are those of the loss function, with None for the logits."""
     is_fused = skips_logits and computes_loss and not why_not_fused(model, lm_head)
-    request = OutputRequest(not is_fused, masks_router_logits)
+    request = OutputRequest(computes_loss, not is_fused, masks_router_logits)
     if not isinstance(logits_to_keep, int) or logits_to_keep != 0:
         request.why_every_token = "the call passes logits_to_keep; mask the labels instead"
     elif computes_loss:
@@ -50,6 +50,7 @@ def request_keyword(child: Any, request: OutputRequest | None) -> dict[str, Outp
     for module in (child, unwrapped(child)):
         if not guards.only_hooked_by(module, guards.HARMLESS_HOOKS):
             request.why_every_token = fallback.hooked(f"a {type(module).__name__}", module)
+            warn_if_hidden(module, request.why_every_token)
     return {REQUEST_KEYWORD: request}
 
 
