@@ -205,15 +205,19 @@ def test_the_head_is_fused_again_once_its_hook_is_removed():
 
 
 @pytest.mark.filterwarnings("ignore:patch. the stock code runs")
+@pytest.mark.parametrize("in_backward", [False, True])
 @pytest.mark.parametrize("path", FUSED_PARTS[1:], ids=lambda path: path.split(".")[-1])
-def test_a_hook_that_is_gone_when_a_checkpoint_runs_again(path):
+def test_a_hook_that_comes_or_goes_before_a_checkpoint_runs_again(path, in_backward):
     gradients = []
     for model in changed_pair("qwen3", "patch first", lambda model: None):
         model.gradient_checkpointing_enable({"use_reentrant": False})
         loss = model(**batch()).loss
         with model.get_submodule(path).register_forward_hook(lambda *_: None):
             loss = loss + model(**batch("padded")).loss
-        (loss + model(**batch("packed")).loss).backward()
+        loss = loss + model(**batch("packed")).loss
+        if in_backward:
+            model.get_submodule(path).register_forward_hook(lambda *_: None)
+        loss.backward()
         gradients.append({name: p.grad for name, p in model.named_parameters()})
     torch.testing.assert_close(*gradients, **CLOSE)
 

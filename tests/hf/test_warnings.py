@@ -113,6 +113,15 @@ def test_a_cause_that_is_there_at_the_patch_is_listed_and_not_warned_of(name):
     assert found == []
 
 
+def test_a_wrapper_of_torch_compile_is_not_said_to_hide_the_patch():
+    model = pair("llama", num_hidden_layers=1)[1]
+    model.model.layers[0] = torch.compile(model.model.layers[0], backend="eager")
+    with fallbacks() as found, torch.compiler.set_stance("force_eager"):
+        model(**right_padded())
+    cause = "a part of the model is wrapped by torch.compile"
+    assert [warning[:2] for warning in found] == [("attention", cause), ("unpad", cause)]
+
+
 def test_a_copy_warns_as_its_original_does():
     model = copy.deepcopy(pair("llama")[1])
     hook("model.layers.0")(model)

@@ -284,6 +284,15 @@ def unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     return module if inner is None else unwrapped(inner)
 
 
+def has_global_hooks() -> bool:
+    return bool(
+        every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+    )
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
     """Whether calling the module runs any hook, its own or a global one."""
     return bool(
@@ -291,23 +300,13 @@ def has_hooks(module: torch.nn.Module) -> bool:
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or every_module._global_backward_hooks
-        or every_module._global_backward_pre_hooks
+        or has_global_hooks()
     )
 
 
 def own_forward_hooks(module: torch.nn.Module) -> tuple[Any, ...] | None:
     """The module's forward hooks and pre-hooks, or None if backward or global hooks run too."""
-    if (
-        module._backward_hooks
-        or module._backward_pre_hooks
-        or every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or every_module._global_backward_hooks
-        or every_module._global_backward_pre_hooks
-    ):
+    if module._backward_hooks or module._backward_pre_hooks or has_global_hooks():
         return None
     if module._forward_pre_hooks or module._forward_hooks:
         return (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
@@ -323,6 +322,12 @@ def running_node_number() -> int | None:
     """The number of the node that backward is running; None outside backward."""
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+def in_recomputation() -> bool:
+    """Whether a non-reentrant checkpoint is running its function again."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and "_recomputation_hook" in getattr(hooks[0], "__qualname__", "")
 
 
 def calling_code() -> Iterator[CodeType]:

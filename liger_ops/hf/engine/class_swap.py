@@ -246,7 +246,7 @@ def hiding_forward(module: nn.Module) -> Any:
 @constant_while_tracing
 def warn_if_hidden(module: nn.Module, reason: str) -> bool:
     """Warns if the report lists the module, and another `forward` runs in place of its new one."""
-    kinds = getattr(module, EDITS, NO_EDITS).kinds
+    kinds = vars(module).get(EDITS, NO_EDITS).kinds
     if not kinds:
         return False
     # `hiding_forward` overlooks the stock method, which a new patch would bind afresh.

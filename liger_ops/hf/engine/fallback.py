@@ -6,7 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_library_defs.core.torch_internals import constant_while_tracing
+from torch_library_defs.core.torch_internals import (
+    constant_while_tracing,
+    has_global_hooks,
+    wrapped,
+)
 
 from . import bindings, guards
 
@@ -51,8 +55,12 @@ def replaced(what: str, code: Any, cure: str = "undo that") -> str:
 
 def hooked(what: str, module: nn.Module) -> str:
     """The reason for a module that has a hook or a `forward` of its own."""
+    if has_global_hooks():
+        return "a hook is registered for all modules; remove it"
     if not guards.forward_is_replaced(module) or "_hf_hook" in module.__dict__:
         return f"{what} has a hook; remove it"
+    if wrapped(module) is not None:
+        return "a part of the model is wrapped by torch.compile; patch with compile=True instead"
     return replaced(f"the forward of {what}", module.__dict__["forward"])
 
 

@@ -19,6 +19,7 @@ from .request import REQUEST_KEYWORD, OutputRequest
 _KNOWN_TENSORS = (
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids"),
     *("labels", "shift_labels", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "mm_token_type_ids"),
+    "num_items_in_batch",
 )
 # The flags for outputs that `DecoderCall.restore_outputs` can put the padding back into.
 _RESTORED_OUTPUTS = ("output_hidden_states", "output_router_logits")
@@ -71,7 +72,7 @@ def _since_patched(reason: str | None) -> str:
     """A verdict's reason, as a warning gives it."""
     if not reason or "; " in reason:
         return reason or ""
-    return f"the decoder has changed, and now {reason}; undo that, or call patch again"
+    return f"the decoder has changed, and now {reason}; undo that, or patch again for a new report"
 
 
 def _permissions(
