@@ -62,7 +62,9 @@ def test_compiled_step_needs_no_dense_mask(name):
     assert (FUSED_LOSS in actual.ops) == (FUSED_LOSS in family.ops)
     unmasked = bool({"causal_path", "attention"} & kinds(report.replaced))
     unmasked = unmasked and (None in compiled.sdpa_masks or ATTENTION in actual.ops)
-    assert unmasked == family.causal_path
+    # Later releases give Gemma 2 eager attention, which needs its mask where the op cannot run.
+    needs_mask = stock.config._attn_implementation == "eager" and "attention" in family.left
+    assert unmasked == (family.causal_path and not needs_mask)
 
 
 @cpu_only

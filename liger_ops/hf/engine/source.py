@@ -16,6 +16,8 @@ from typing import Any
 
 from torch import nn
 
+from .bindings import nested_code
+
 
 class SourceUnavailableError(Exception):
     """The method cannot be edited. The message completes "its forward ..." in the report."""
@@ -154,6 +156,11 @@ class Method:
     @property
     def decorators(self) -> list[FunctionType]:
         return self._chain[:-1]
+
+    @property
+    def names(self) -> set[str]:
+        """The globals and attributes that the stock code names, in its lambdas too."""
+        return {name for code in nested_code(self.function.__code__) for name in code.co_names}
 
     def key(self) -> Hashable:
         """Equal for two copies of one method if they were edited in the same way."""

@@ -91,7 +91,7 @@ def find_decoder(plan: Plan) -> DecoderSource | None:
     method = plan.method("forward")
     if method is None or method.kwargs_name is None or not hasattr(plan.module, "config"):
         return None
-    if set(_MASK_FUNCTIONS).isdisjoint(method.function.__code__.co_names):
+    if method.names.isdisjoint(_MASK_FUNCTIONS):
         return None
     calls = {call: _mask_names(method, call.func) for call in method.nodes(ast.Call)}
     calls = {call: names for call, names in calls.items() if names and not call.args}

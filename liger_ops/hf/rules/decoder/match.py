@@ -41,7 +41,7 @@ def layers_of(plan: Plan) -> nn.ModuleList | None:
 def _builds_masks(holder: Plan) -> bool:
     """Whether a module above a decoder makes the dense masks for it, as multimodal ones may."""
     method = holder.method("forward")
-    names = () if method is None else method.function.__code__.co_names
+    names = () if method is None else method.names
     return any(name.startswith(("create_masks", "create_causal_mask")) for name in names)
 
 
