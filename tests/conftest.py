@@ -15,10 +15,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, Phase, settings
 
-from tests.support import interpreter, quick
+from tests.support import interpreter, markers
 
 HAS_GPU = torch.cuda.is_available()
-USED_QUICK_ENTRIES = pytest.StashKey[set]()
+USED_MARKER_ENTRIES = pytest.StashKey[set]()
 
 # Triton reads this when a kernel is defined, so it must precede any import of Triton.
 if not HAS_GPU:
@@ -67,21 +67,21 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)  # before -m reads the marks
 def pytest_collection_modifyitems(config, items):
-    used = config.stash[USED_QUICK_ENTRIES] = set()
+    used = config.stash[USED_MARKER_ENTRIES] = set()
     for item in items:
         if not HAS_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
-        if entries := quick.entries_that_select(item):
-            item.add_marker(pytest.mark.quick)
-            used.update(entries)
+        for entry in markers.entries_that_select(item):
+            item.add_marker(entry[0])
+            used.add(entry)
 
 
 @pytest.fixture
-def used_quick_entries(pytestconfig):
-    """The entries of `quick.QUICK` that select a test of the whole suite."""
+def used_marker_entries(pytestconfig):
+    """The `markers.ENTRIES` that select a test of the whole suite."""
     if any(map(pytestconfig.getoption, ("file_or_dir", "ignore", "ignore_glob", "lf"))):
         pytest.skip("only a part of the suite was collected")
-    return pytestconfig.stash[USED_QUICK_ENTRIES]
+    return pytestconfig.stash[USED_MARKER_ENTRIES]
 
 
 @pytest.fixture(scope="session")
