@@ -76,7 +76,7 @@ def check_pytest(words, config):
     markers = [line.partition(":")[0] for line in config.getini("markers")]
     for before, word in itertools.pairwise(words):
         if before == "-m":
-            assert word in markers
+            assert word.removeprefix("not ") in markers
         elif before == "-n":
             assert word.isdigit() or word == "auto"
         else:
