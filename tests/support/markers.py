@@ -37,6 +37,7 @@ SLOW = [
     # Commands and examples that start their own processes.
     ("test_workers_fill_the_cache_that_timing_reads", "*"),
     ("test_the_command_times_checks_saves_and_charts", "*"),
+    ("test_workers_compile_together_and_take_turns", "*"),
     ("test_finetune_example", "*"),
     ("test_loss_curve_example", "*"),
     ("test_the_example_starts_with_torchrun", "*"),
@@ -65,6 +66,7 @@ SLOW = [
     ("test_one_model_takes_plain_padded_and_packed_batches_in_turn", "llama"),
     ("test_inductor_takes_a_token_count_that_depends_on_data", "*"),
     ("test_a_function_that_is_rebound_after_compiling_is_obeyed", "rotate_half"),
+    ("test_all_layers_and_all_shapes_share_one_graph", "*"),
     ("test_a_copy_is_compiled_and_unpatch_undoes_it", "deepcopy"),
     # Every family is still pickled, and one is copied in every way.
     ("test_a_copy_is_patched_and_independent", "*-deepcopy"),
