@@ -55,7 +55,7 @@ SLOW = [
     ("test_fsdp_compiled", "False-*"),
     ("test_tensor_and_sequence_parallel_decoder", "inductor"),
     ("test_tensor_and_sequence_parallel_llama", "*-aot_eager"),
-    # Traces of patched models, which the census makes too.
+    # Traces of patched models. CI keeps those of the census, and other cases of most of these.
     *(
         ("test_compiled_step_needs_no_dense_mask", family)
         for family in ("bert", "gemma?", "gpt*", "mi?tral", "qwen2*vl")
