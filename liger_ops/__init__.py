@@ -7,9 +7,12 @@ from .backend import enable_triton, implementation, use_reference
 from .devices import DeviceProfile
 from .functional import (
     cross_entropy,
+    divergence,
     embedding,
     fused_add_rms_norm,
     fused_linear_cross_entropy,
+    fused_linear_divergence,
+    fused_linear_log_probs,
     geglu,
     layer_norm,
     llama4_rope,
@@ -22,7 +25,7 @@ from .functional import (
     tvd,
     varlen_attention,
 )
-from .hf import PatchReport, Verification, patch, unpatch, verify
+from .hf import PatchReport, Verification, patch, patch_trainer, unpatch, unpatch_trainer, verify
 
 if backend.HAS_TRITON:
     from . import kernels  # noqa: F401  (attaches the kernels to the ops)
@@ -38,16 +41,20 @@ __all__ = [
     "Verification",
     "compat",
     "cross_entropy",
+    "divergence",
     "embedding",
     "enable_triton",
     "fused_add_rms_norm",
     "fused_linear_cross_entropy",
+    "fused_linear_divergence",
+    "fused_linear_log_probs",
     "geglu",
     "implementation",
     "layer_norm",
     "llama4_rope",
     "nn",
     "patch",
+    "patch_trainer",
     "poly_norm",
     "qk_norm_rope",
     "qwen2vl_mrope",
@@ -56,6 +63,7 @@ __all__ = [
     "swiglu",
     "tvd",
     "unpatch",
+    "unpatch_trainer",
     "use_reference",
     "varlen_attention",
     "verify",

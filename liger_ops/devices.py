@@ -27,6 +27,7 @@ class DeviceProfile:
         buffer_margin: the share of the buffer that plans may fill.
         float64: whether it computes in float64. If not, scalars are passed as float32.
         launch_options: more options for Triton's compiler.
+        approximate_log: whether it has NVIDIA's instruction for an approximate logarithm.
     """
 
     cores: int
@@ -41,6 +42,7 @@ class DeviceProfile:
     buffer_margin: float = 0.85
     float64: bool = True
     launch_options: Mapping[str, Any] = field(default_factory=dict)
+    approximate_log: bool = False
 
     def __post_init__(self) -> None:
         for name in ("cores", "warp_size", "max_threads", "max_programs", "threads_per_core"):
@@ -83,6 +85,7 @@ class DeviceProfile:
             registers_per_core=65536,
             staging_bytes=shared_bytes,
             bulk_prefetch=major >= 9,
+            approximate_log=True,
         )
 
     @classmethod

@@ -10,7 +10,7 @@ from typing import Literal
 from torch import Tensor
 
 import torch_library_defs as defs
-from torch_library_defs.losses.linear_cross_entropy import DEFAULT_MEMORY_BUDGET
+from torch_library_defs.losses.linear import DEFAULT_MEMORY_BUDGET
 
 CastingMode = Literal["llama", "gemma", "none"]
 Reduction = Literal["none", "sum", "mean"]
@@ -249,4 +249,93 @@ def fused_linear_cross_entropy(
         logit_scale,
         memory_budget,
         skip_ignored,
+    )
+
+
+def fused_linear_log_probs(
+    x: Tensor,
+    weight: Tensor,
+    target: Tensor,
+    bias: Tensor | None = None,
+    ignore_index: int = -100,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    memory_budget: int = DEFAULT_MEMORY_BUDGET,
+    skip_ignored: bool = False,
+    trains_entropy: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each token's log-probability of its target, its entropy and its likeliest class.
+
+    The distribution is `softmax(cap(logit_scale * F.linear(x, weight, bias)) / temperature)`. The
+    first two results are differentiable. An ignored token gives 0, 0 and -1. The other arguments
+    are as in `fused_linear_cross_entropy`.
+
+    Args:
+        trains_entropy: says that the entropy will get a gradient, which spares a frozen head one or
+            two products. The gradients are right either way.
+    """
+    options = (ignore_index, logit_scale, softcap, temperature, memory_budget, skip_ignored)
+    return defs.linear_log_probs.fused_linear_log_probs(
+        x, weight, target, bias, *options, trains_entropy
+    )
+
+
+def divergence(
+    logits: Tensor,
+    teacher_logits: Tensor,
+    target: Tensor | None = None,
+    beta: float = 0.5,
+    temperature: float = 1.0,
+    reduction: Reduction = "mean",
+    ignore_index: int = -100,
+    logit_scale: float = 1.0,
+    teacher_logit_scale: float = 1.0,
+    softcap: float | None = None,
+    teacher_softcap: float | None = None,
+) -> Tensor:
+    """`beta * KL(t || m) + (1 - beta) * KL(s || m)`, with `m = (1 - beta) * s + beta * t`.
+
+    s and t are `softmax(cap(scale * logits) / temperature)` of the student's and the teacher's
+    logits `[..., V]`. The teacher gets no gradient, and there is no factor of `temperature ** 2`.
+
+    Args:
+        target: `[...]`. It only marks the tokens to ignore.
+        beta: 0 gives `KL(t || s)`, and 1 gives `KL(s || t)`.
+        reduction: "mean" divides the sum by the number of kept tokens.
+    """
+    options = (target, beta, temperature, reduction, ignore_index)
+    scalings = (logit_scale, teacher_logit_scale, softcap, teacher_softcap)
+    return defs.divergence.divergence(logits, teacher_logits, *options, *scalings)
+
+
+def fused_linear_divergence(
+    x: Tensor,
+    weight: Tensor,
+    teacher_x: Tensor,
+    teacher_weight: Tensor | None,
+    target: Tensor | None = None,
+    beta: float = 0.5,
+    temperature: float = 1.0,
+    reduction: Reduction = "mean",
+    bias: Tensor | None = None,
+    teacher_bias: Tensor | None = None,
+    ignore_index: int = -100,
+    logit_scale: float = 1.0,
+    teacher_logit_scale: float = 1.0,
+    softcap: float | None = None,
+    teacher_softcap: float | None = None,
+    memory_budget: int = DEFAULT_MEMORY_BUDGET,
+    skip_ignored: bool = False,
+) -> Tensor:
+    """`divergence` of a student's linear head from a teacher's, without all the logits of either.
+
+    Args:
+        teacher_x: may be of another width than x. With no `teacher_weight`, it holds the logits.
+        memory_budget, skip_ignored: as in `fused_linear_cross_entropy`.
+    """
+    options = (target, beta, temperature, reduction, bias, teacher_bias, ignore_index)
+    scalings = (logit_scale, teacher_logit_scale, softcap, teacher_softcap)
+    return defs.linear_divergence.fused_linear_divergence(
+        x, weight, teacher_x, teacher_weight, *options, *scalings, memory_budget, skip_ignored
     )

@@ -25,6 +25,7 @@ LAYERS = [
     "liger_ops.hf.rules",
     "liger_ops.hf.patching",
     "liger_ops.hf.verification",
+    "liger_ops.hf.trainers",
     "liger_ops.hf",
     "liger_ops.compat",
     "liger_ops",

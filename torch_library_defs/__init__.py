@@ -5,17 +5,28 @@ Importing this package registers the ops. It needs only torch; `liger_ops` adds 
 
 from . import attention, embedding, gated, layer_norm, poly_norm, qk_norm_rope, rms_norm, rotary
 from .core import compile_cache, moved
-from .losses import cross_entropy, linear_cross_entropy, rescale, tvd
+from .losses import (
+    cross_entropy,
+    divergence,
+    linear_cross_entropy,
+    linear_divergence,
+    linear_log_probs,
+    rescale,
+    tvd,
+)
 from .losses import vocabulary_shard as head_slab
 
 __all__ = [
     "attention",
     "cross_entropy",
+    "divergence",
     "embedding",
     "gated",
     "head_slab",
     "layer_norm",
     "linear_cross_entropy",
+    "linear_divergence",
+    "linear_log_probs",
     "poly_norm",
     "qk_norm_rope",
     "rescale",

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from liger_ops._cli import CommandError, environment, positive_int
-from liger_ops.bench import chart, finetune, steps, table, varlen
+from liger_ops.bench import chart, finetune, steps, table, token_heads, trainers, varlen
 from liger_ops.bench.probe import CudaProbe, Probe, is_broken
 from liger_ops.bench.progress import Progress, stopwatch
 from liger_ops.bench.results import LIGER_KERNEL, OURS, Record, load, new_results, save
@@ -24,7 +24,14 @@ from liger_ops.bench.single_ops.trial import DTYPES
 from liger_ops.bench.single_ops.warm import warm_caches
 
 # These suites have no cases of single ops, and run only when they are asked for.
-_OTHER_SUITES = _STEPS, _FINETUNE, _VARLEN = "steps", "finetune", "varlen"
+_STEPS, _FINETUNE, _TRAINERS = "steps", "finetune", "trainers"
+# These yield their own cases, which the results hold under the suite's name.
+_MEASURED_HERE = {
+    "varlen": varlen.measure,
+    "token-heads": token_heads.measure,
+    _TRAINERS: trainers.measure,
+}
+_OTHER_SUITES = (_STEPS, _FINETUNE, *_MEASURED_HERE)
 
 
 def _shape(text: str) -> Shape:
@@ -110,7 +117,9 @@ def _check_model_suites(args: argparse.Namespace) -> None:
         raise CommandError("--model and --layers need --suite steps or finetune")
     if asked and find_spec("transformers") is None:
         raise CommandError(f"--suite {asked[0]} needs transformers (pip install transformers)")
-    if args.chart and args.suite and set(args.suite) <= {_STEPS, _VARLEN}:
+    if _TRAINERS in (args.suite or ()) and find_spec("trl") is None:
+        raise CommandError("--suite trainers needs TRL (pip install trl)")
+    if args.chart and args.suite and set(args.suite) <= {_STEPS, *_MEASURED_HERE}:
         raise CommandError(f"--chart draws single ops or finetune, not --suite {args.suite[0]}")
     if _STEPS in asked and (other := set(args.model or ()) - set(steps.MODELS)):
         raise CommandError(f"--suite steps has no model {min(other)}; only finetune has")
@@ -178,8 +187,9 @@ def _benchmark(args: argparse.Namespace) -> tuple[Record, bool]:
     implementations = _select_implementations(args.impl)
     results = new_results(environment(probe.device))
     succeeded = not cases or _time_cases(args, cases, implementations, probe, results, progress)
-    if _VARLEN in (args.suite or ()) and not is_broken(probe.device):
-        succeeded &= _time_varlen(args, probe, results, progress)
+    for suite in _MEASURED_HERE:
+        if suite in (args.suite or ()) and not is_broken(probe.device):
+            succeeded &= _time_suite(suite, args, probe, results, progress)
     has_liger_kernel = LIGER_KERNEL in implementations
     settings = steps.Settings(device=str(probe.device))
     run_options = (args.jobs or 1, settings, args.json, results, progress)
@@ -219,12 +229,12 @@ def _time_cases(
     return succeeded
 
 
-def _time_varlen(
-    args: argparse.Namespace, probe: Probe, results: Record, progress: Progress
+def _time_suite(
+    suite: str, args: argparse.Namespace, probe: Probe, results: Record, progress: Progress
 ) -> bool:
     succeeded = True
-    for case in varlen.measure(probe):
-        results.setdefault(_VARLEN, []).append(case)
+    for case in _MEASURED_HERE[suite](probe):
+        results.setdefault(suite, []).append(case)
         if args.json:
             save(results, args.json)
         progress(f"timed {case['op']}: {case['case']}")

@@ -3,7 +3,7 @@
 import itertools
 from operator import itemgetter
 
-from liger_ops.bench import varlen
+from liger_ops.bench import token_heads, trainers, varlen
 from liger_ops.bench.finetune import report as finetune_report
 from liger_ops.bench.results import Record, Rows
 from liger_ops.bench.single_ops import report as single_ops_report
@@ -40,6 +40,11 @@ def render(results: Record, markdown: bool = False) -> str:
     for op, group in itertools.groupby(results.get("varlen", []), itemgetter("op")):
         title = f"{op} on {varlen.TOKENS} tokens, forward + backward, µs"
         add_table(title, varlen.rows(list(group)))
+    if heads := results.get("token-heads", []):
+        title = "Heads with a value for each token, forward + backward, ms / extra GiB"
+        add_table(title, token_heads.rows(heads), labels=2)
+    if trained := results.get("trainers", []):
+        add_table("TRL's trainers, whole steps", trainers.rows(trained), labels=2)
     if runs := results.get("finetune", []):
         add_table("Fine-tuning, forward + backward", finetune_report.rows(runs), labels=2)
 
@@ -47,7 +52,7 @@ def render(results: Record, markdown: bool = False) -> str:
         *single_ops_report.notes(results["cases"]),
         *steps_report.notes(steps),
         *finetune_report.notes(runs),
-        *varlen.notes(results.get("varlen", [])),
+        *varlen.notes([*results.get("varlen", []), *heads, *trained]),
     ]
     if notes:
         blocks.append("\n".join(f"- {note}" for note in notes))

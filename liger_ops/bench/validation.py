@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 # No figure comes near this, and a ratio of two that are within it cannot overflow.
@@ -49,6 +50,7 @@ _FIELDS = {
     **dict.fromkeys(("forward_us", "backward_us", "us", "ms"), _DURATION),
     **dict.fromkeys(("error", "extra_bytes", "peak_bytes", "tokens"), _AMOUNT),
     **dict.fromkeys(("host_forward_us", "first_step_s", "first_pass_s"), _AMOUNT),
+    **dict.fromkeys(("tokens_per_s", "first_tokens_per_s"), _AMOUNT),
     **dict.fromkeys(("loss", "gradient_norm"), _OUTCOME),
     "rounds_ms": _list_of("times", _DURATION),
     "graph_break_reasons": _list_of("strings", _TEXT),
@@ -122,10 +124,20 @@ def _finetune_run(run: _Node) -> None:
         run.record(unless_failed=("first_pass_s", "graphs", "shapes", "graph_breaks"))
 
 
-def _varlen_case(case: _Node) -> None:
-    case.record("op", "case")
+def _named_case(own: tuple[str, ...], figures: tuple[str, ...], case: _Node) -> None:
+    case.record("op", "case", *own)
     for timing in case.field("implementations").fields():
-        timing.record(unless_failed=("us",))
+        timing.record(unless_failed=figures)
+
+
+_RATES = ("tokens_per_s", "first_tokens_per_s")
+_SUITES: dict[str, Callable[[_Node], None]] = {
+    "steps": _step,
+    "finetune": _finetune_run,
+    "varlen": partial(_named_case, (), ("us",)),
+    "token-heads": partial(_named_case, ("us",), ("us", "extra_bytes")),
+    "trainers": partial(_named_case, (), (*_RATES, "peak_bytes", "loss")),
+}
 
 
 def validate(results: dict[str, Any]) -> None:
@@ -135,7 +147,7 @@ def validate(results: dict[str, Any]) -> None:
         entry.expect(_TEXT)
     for case in file.field("cases").entries():
         _case(case)
-    for suite, check in (("steps", _step), ("finetune", _finetune_run), ("varlen", _varlen_case)):
+    for suite, check in _SUITES.items():
         if suite in results:
             for entry in file.field(suite).entries():
                 check(entry)

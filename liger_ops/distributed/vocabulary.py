@@ -15,7 +15,7 @@ from torch_library_defs.core.precision import compute_dtype
 from torch_library_defs.core.signature import Arguments
 from torch_library_defs.losses.cross_entropy_math import RowStats, TotalScales
 from torch_library_defs.losses.labels import kept_rows
-from torch_library_defs.losses.linear_cross_entropy import CLASSES
+from torch_library_defs.losses.linear import CLASSES, LINEAR
 from torch_library_defs.losses.vocabulary_shard import (
     ShardStats,
     linear_cross_entropy_slab,
@@ -25,7 +25,7 @@ from torch_library_defs.losses.vocabulary_shard import (
 from .split import Split
 
 
-def _on_own_shard(op: Op, split: Split, local: Arguments) -> Any:
+def on_own_shard(op: Op, split: Split, local: Arguments) -> Any:
     classes = split.arguments["weight"].shape[0]
     named = {**local, "first_class": split.start(CLASSES, classes), "classes": classes}
     return op.overload(*op.in_order(named))
@@ -33,7 +33,7 @@ def _on_own_shard(op: Op, split: Split, local: Arguments) -> Any:
 
 def _shard_statistics(split: Split, local: Arguments) -> ShardStats:
     if local["weight"].shape[0] > 0:
-        return ShardStats(*_on_own_shard(linear_cross_entropy_slab, split, local))
+        return ShardStats(*on_own_shard(linear_cross_entropy_slab, split, local))
     # A rank with no class must change neither the sums nor the predictions.
     target = local["target"]
     zeros = torch.zeros_like(target, dtype=compute_dtype(local["x"]))
@@ -42,14 +42,16 @@ def _shard_statistics(split: Split, local: Arguments) -> ShardStats:
     return ShardStats(zeros, zeros - torch.inf, zeros, zeros, worst, no_class)
 
 
+def first_best(split: Split, own_best: Tensor, best: Tensor, predicted: Tensor) -> Tensor:
+    """The prediction of the first shard that holds the best logit, as argmax would pick it."""
+    candidates = torch.where(own_best == best, predicted, split.arguments["weight"].shape[0])
+    return split.all_reduce(candidates, "min", CLASSES)
+
+
 def _predictions(split: Split, local: Arguments, shard: ShardStats) -> Tensor:
     assert shard.best is not None and shard.predicted is not None
     best = split.all_reduce(shard.best, "max" if local["logit_scale"] >= 0 else "min", CLASSES)
-    # As in argmax, the first of equals wins.
-    candidates = torch.where(
-        shard.best == best, shard.predicted, split.arguments["weight"].shape[0]
-    )
-    return split.all_reduce(candidates, "min", CLASSES)
+    return first_best(split, shard.best, best, shard.predicted)
 
 
 def rows(split: Split, local: Arguments) -> tuple[Any, ...]:
@@ -68,10 +70,11 @@ def rows(split: Split, local: Arguments) -> tuple[Any, ...]:
     return *(torch.where(kept, part, 0).contiguous() for part in stats), predicted
 
 
-def gradients(split: Split, local: Arguments) -> Gradients:
+def shard_gradients(backward: Op, split: Split, local: Arguments) -> Gradients:
+    """Any fused loss's gradients, from the whole vocabulary's statistics. Nothing is exchanged."""
     if local["weight"].shape[0] > 0:
-        return _on_own_shard(linear_cross_entropy_slab_backward, split, local)
-    inputs = (local[key] for key in ("x", "weight", "bias", "ce_weight"))
+        return on_own_shard(backward, split, local)
+    inputs = (local[key] for key in (*LINEAR, "ce_weight") if key in local)
     grads = allocate_needed(local["needs"], *inputs)
     return tuple(None if grad is None else grad.zero_() for grad in grads)
 
@@ -80,6 +83,9 @@ def total(split: Split, local: Arguments) -> tuple[Any, ...]:
     """The gradient needs every shard's statistics, so the logits are built twice."""
     *parts, predicted = rows(split, local)
     stats, scales = RowStats(*parts), TotalScales(*(local[key] for key in TotalScales._fields))
-    grad_x, grad_weight, grad_bias, _ = gradients(split, local | scales.row_grads(stats)._asdict())
+    named = local | scales.row_grads(stats)._asdict()
+    grad_x, grad_weight, grad_bias, _ = shard_gradients(
+        linear_cross_entropy_slab_backward, split, named
+    )
     summed = scales.total(stats.losses, stats.lse)
     return summed, stats.lse, predicted, grad_x, grad_weight, grad_bias

@@ -1,16 +1,25 @@
 """Patches Hugging Face models, one instance at a time. It imports transformers lazily.
 
-Imports go one way: `verification` -> `patching` -> `rules` -> `engine`.
+Imports go one way: `verification` and `trainers` -> `patching` -> `rules` -> `engine`.
 """
 
 from torch_library_defs.core.moved import keep_old_paths
 
 from .patching import patch, unpatch
 from .report import PatchReport
+from .trainers.patching import patch_trainer, unpatch_trainer
 from .verification.result import Verification
 from .verification.verify import verify
 
-__all__ = ["PatchReport", "Verification", "patch", "unpatch", "verify"]
+__all__ = [
+    "PatchReport",
+    "Verification",
+    "patch",
+    "patch_trainer",
+    "unpatch",
+    "unpatch_trainer",
+    "verify",
+]
 
 keep_old_paths(
     __name__,

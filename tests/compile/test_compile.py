@@ -35,7 +35,10 @@ def test_inductor_meets_the_error_bound_in_one_graph(group, dynamic, kernels, de
         samples = [with_grad(op.sample(m, batch, seq)) for op, m in zip(ops, makers, strict=True)]
         results = all_ops(samples)
         upstream = [Maker(device, seed=1).upstream(ys) for ys in results]
-        torch.autograd.backward(tree_leaves(results), tree_leaves(upstream))
+        pairs = zip(tree_leaves(results), tree_leaves(upstream), strict=True)
+        torch.autograd.backward(
+            *zip(*(pair for pair in pairs if pair[0].requires_grad), strict=True)
+        )
         for op, arguments, ys, gradients in zip(ops, samples, results, upstream, strict=True):
             values = {f"result {i}": y for i, y in enumerate(ys)}
             values.update({f"gradient of {n}": arguments[n].grad for n in floating(arguments)})

@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from liger_ops.demo.model import CONTEXT, VOCABULARY, Decoder
-from tests.support.checks import as_tuple, with_grad
+from tests.support.checks import as_tuple, differentiable, with_grad
 from tests.support.inputs import Maker
 from tests.support.op_table import OPS
 
@@ -24,7 +24,7 @@ def test_reduce_overhead_replays_every_op(kernels, device):
 
     def step(function, seed):
         samples = [with_grad(op.sample(Maker(device, seed=seed))) for op in OPS]
-        results = tree_leaves(function(samples))
+        results = differentiable(tree_leaves(function(samples)))
         leaves = [x for x in tree_leaves(samples) if torch.is_tensor(x) and x.requires_grad]
         gradients = torch.autograd.grad(results, leaves, Maker(device).upstream(results))
         return [x.detach().clone() for x in (*results, *gradients)]

@@ -110,7 +110,7 @@ backward:""",
         graphs("none"),
         """\
 forward:
-  liger.linear_cross_entropy_rows.default
+  liger.linear_cross_entropy_early.default
 backward:
   liger.linear_cross_entropy_rows_backward.default""",
     )

@@ -181,7 +181,7 @@ def check_kept_tokens(name):
         labels = arguments[op.labels]
         labels.fill_(-100).view(-1)[kept] = 2
         found, _ = compare(op, arguments, ["batch"], wanted=floating(arguments)[:2])
-        assert (found["result 0"].item() > 0) == (kept.start == -1)
+        assert (found["result 0"].full_tensor().any()) == (kept.start == -1)
 
 
 @each_op(where=lambda op: op.labels)
@@ -229,8 +229,8 @@ def check_compiled(name, sharding, seqs=(5,), dtype=torch.float64):
         compare(op, arguments, [sharding], wanted=trained, function=function)
     assert graphs
     scalars = op.all_reduces(arguments, sharding, trains_class_weights=False)
-    each = 2 if sharding == "vocabulary" else scalars
-    assert sent == ["all_reduce"] * each * len(seqs)
+    each = (2 if op is HEAD else 3) if sharding == "vocabulary" else scalars
+    assert sent == ["all_reduce"] * each * len(seqs), sent
 
 
 @each_op()

@@ -18,6 +18,11 @@ PUBLIC_NAMES = {
     "cross_entropy_rows": "cross_entropy",
     "linear_cross_entropy_rows": FUSED_LOSS,
     "linear_cross_entropy_total": FUSED_LOSS,
+    "linear_cross_entropy_early": FUSED_LOSS,
+    "linear_log_probs_rows": "fused_linear_log_probs",
+    "linear_log_probs_early": "fused_linear_log_probs",
+    "linear_divergence_rows": "fused_linear_divergence",
+    "linear_divergence_early": "fused_linear_divergence",
     "varlen_attention_forward": ATTENTION,
 }
 

@@ -1,7 +1,6 @@
 """A pretrained model's text and loss curve, and the trainers of transformers and TRL."""
 
 import copy
-import os
 
 import pytest
 import torch
@@ -9,8 +8,9 @@ import transformers
 
 import liger_ops
 
-from .families import FAMILY, VOCAB, batch, build, ops_on_uneven_batches, pair
+from .families import FAMILY, batch, build, ops_on_uneven_batches, pair
 from .steps import FUSED_LOSS, cpu_only, seen_ops
+from .trl_trainers import tiny_tokenizer, training_settings
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [
@@ -40,21 +40,6 @@ def pretrained():
         transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32, **options),
         transformers.AutoTokenizer.from_pretrained(NAME, **options),
     )
-
-
-def training_settings(folder, **changes):
-    return {
-        "output_dir": os.fspath(folder),
-        "max_steps": 3,
-        "per_device_train_batch_size": 2,
-        "gradient_accumulation_steps": 2,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": [],
-        "disable_tqdm": True,
-        "dataloader_pin_memory": False,
-        **changes,
-    }
 
 
 def train(trainer):
@@ -104,15 +89,6 @@ def test_pretrained_loss_curve_with_gradient_accumulation(pretrained, tmp_path):
 def tiny_rows():
     rows = (batch(length=length)["input_ids"][0].tolist() for length in (6, 9, 12, 7))
     return [{"input_ids": ids, "labels": ids} for ids in rows]
-
-
-def tiny_tokenizer():
-    from tokenizers import Tokenizer, models
-
-    words = models.WordLevel({f"<{i}>": i for i in range(VOCAB)})
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer(words), pad_token="<0>", bos_token="<1>", eos_token="<2>"
-    )
 
 
 @cpu_only

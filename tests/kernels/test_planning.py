@@ -65,8 +65,9 @@ def every_plan(profile, width, itemsize, pairs):
         (elementwise.plan_blocks(profile, width, itemsize, vectors=4), elementwise.LIVE_VALUES),
         (embedding.plan_row_sums(profile, width, itemsize), embedding.LIVE_VALUES),
         (partial_sums.plan(profile, width), partial_sums.LIVE_VALUES),
-        (losses.logit_rows(profile, width, itemsize, False), losses.LIVE_VALUES),
-        (losses.logit_rows(profile, width, itemsize, True), losses.LIVE_VALUES),
+        (losses.logit_rows(profile, width, itemsize, False), losses.CROSS_ENTROPY_VALUES),
+        (losses.logit_rows(profile, width, itemsize, True), losses.CROSS_ENTROPY_VALUES),
+        (losses.divergence_rows(profile, width, itemsize, True), losses.DIVERGENCE_VALUES),
     ]:
         yield T, T.piece, values
 

@@ -7,6 +7,7 @@ from tests.support.checks import (
     as_tuple,
     assert_identical,
     check,
+    differentiable,
     floating,
     record,
     run,
@@ -23,7 +24,7 @@ def test_backward_can_run_twice(op, backend, device):
     maker = Maker(device)
     arguments = with_grad(op.sample(maker))
     inputs = {name: arguments[name] for name in floating(arguments)}
-    results = as_tuple(op.function(**arguments))
+    results = differentiable(op.function(**arguments))
     originals = {i: y.detach().clone() for i, y in enumerate(results)}
     upstream = maker.upstream(results)
 
@@ -46,8 +47,8 @@ def test_each_input_alone_gets_its_gradient(op, backend, device):
         check(op, arguments, wanted=[name])
 
 
-# The loss head computes its gradients in forward, so test_losses.py counts its GEMMs instead.
-@each_op(where=lambda op: op.name != "fused_linear_cross_entropy")
+# The loss heads compute gradients in forward, so their own tests count their GEMMs instead.
+@each_op(where=lambda op: not op.gemm)
 def test_unwanted_gradients_are_not_computed(op, backend, device):
     arguments = op.sample(Maker(device))
     for name in floating(arguments):

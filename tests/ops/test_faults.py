@@ -20,7 +20,7 @@ from tests.support.checks import (
 from tests.support.inputs import Maker
 from tests.support.op_table import OP, each_op, formulas
 
-each_loss = each_op(where=lambda op: op.labels)
+each_loss = each_op(where=lambda op: "reduction" in op.options)
 
 
 def test_gradient_shared_with_another_branch(backend, device):
@@ -162,7 +162,7 @@ def test_each_token_takes_its_own_upstream_gradient(op, backend, device):
 @pytest.mark.parametrize("stride", [0, 2])
 @each_op()
 def test_strided_upstream_gradient(op, stride, backend, device):
-    options = {"reduction": "none"} if op.labels else {}
+    options = {"reduction": "none"} if "reduction" in op.options else {}
     arguments = op.sample(Maker(device), **options)
     results = as_tuple(op.formula(**arguments))
     if stride == 0:  # as the backward of .sum() makes

@@ -6,7 +6,16 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from tests.support.checks import as_tuple, assert_identical, check, floating, record, run, with_grad
+from tests.support.checks import (
+    as_tuple,
+    assert_identical,
+    check,
+    differentiable,
+    floating,
+    record,
+    run,
+    with_grad,
+)
 from tests.support.inputs import Maker
 from tests.support.op_table import each_op
 from torch_library_defs.core.op import OPS as DEFINITIONS
@@ -105,7 +114,7 @@ def test_backward_in_inference_mode_gives_the_same_gradients(op, only_first, bac
     arguments = op.sample(maker)
     wanted = list(floating(arguments))[: 1 if only_first else None]
     arguments = with_grad(arguments, wanted)
-    results = as_tuple(op.function(**arguments))
+    results = differentiable(op.function(**arguments))
     upstream = maker.upstream(results)
 
     def backward():

@@ -25,7 +25,9 @@ def test_raw_op_matches_the_function(op, backend, device):
 
 @each_op()
 def test_opcheck_of_forward_and_backward_ops(op, kernels, device):
-    calls = record(op, op.sample(Maker(device), seq=3))
+    # For a mean, the fused divergence finds its gradients in forward.
+    options = {"reduction": "none"} if op.name == "fused_linear_divergence" else {}
+    calls = record(op, op.sample(Maker(device), seq=3, **options))
     assert any("backward" in func.name() for func, *_ in calls)
     for func, args, kwargs, _ in calls:
         differentiable = "backward" not in func.name()

@@ -128,7 +128,7 @@ def test_skipped_tokens_get_zeros_and_the_others_their_places(device):
     target = torch.tensor([[3, -100], [-100, 0]], device=device)
     x = torch.randn(2, 2, HIDDEN, device=device)
     result = torch.full_like(x, torch.nan)
-    with Tokens(target, -100, skip_ignored=True) as tokens:
+    with Tokens(target != -100, skip_ignored=True) as tokens:
         assert tokens.input(target).tolist() == [3, 0]
         tokens.result(result).copy_(tokens.input(x))
     assert torch.equal(result, x * (target != -100)[..., None])

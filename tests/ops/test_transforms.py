@@ -43,7 +43,8 @@ def names_to_map(op):
 def test_vmap_over_any_argument_and_backward_through_it(op, backend, device):
     for names in names_to_map(op) if backend == "reference" else names_to_map(op)[:1]:
         arguments, values, dims = stacked_samples(op, device, names)
-        leaves = [x.requires_grad_() for x in values if x.is_floating_point()]
+        trained = floating(dict(zip(names, values, strict=True)))
+        leaves = [x.requires_grad_() for n, x in zip(names, values, strict=True) if n in trained]
         actual = torch.vmap(over(op.raw, arguments, names), dims)(*values)
         expected = looped(over(op.formula, arguments, names), values, dims)
         assert_close(actual, expected, msg=lambda text, n=names: f"{n}: {text}")

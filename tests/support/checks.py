@@ -25,15 +25,21 @@ def as_tuple(results):
     return tuple(results) if isinstance(results, tuple | list) else (results,)
 
 
+def differentiable(results):
+    return [y for y in as_tuple(results) if y.requires_grad]
+
+
 def tensors(arguments):
     return {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
 
 
+def inexact(x):
+    return x.is_floating_point() or x.is_complex()
+
+
 def floating(arguments):
-    """The names of the tensors that can have gradients."""
-    return [
-        name for name, x in tensors(arguments).items() if x.is_floating_point() or x.is_complex()
-    ]
+    """The names of the tensors that can have gradients. A teacher's are constant."""
+    return [n for n, x in tensors(arguments).items() if inexact(x) and not n.startswith("teacher")]
 
 
 def with_grad(arguments, names=None):
@@ -48,7 +54,7 @@ def widen(x):
 
 
 def in_float64(arguments):
-    return {**arguments, **{name: widen(arguments[name]) for name in floating(arguments)}}
+    return {**arguments, **{n: widen(x) for n, x in tensors(arguments).items() if inexact(x)}}
 
 
 def run(function, arguments, upstream=None, wanted=None):
@@ -77,7 +83,9 @@ def assert_within_bound(actual, eager, truth, what="value", precision=None, term
     that may have cancelled in it, whose rounding in fp32 or wider remains.
     """
     assert (actual.shape, actual.dtype) == (eager.shape, eager.dtype), what
-    if actual.numel() == 0:
+    if not inexact(actual):  # Rounding may change a choice, such as that of the likeliest class.
+        assert ((actual == eager) | (actual == truth)).all(), what
+    if actual.numel() == 0 or not inexact(actual):
         return
     if actual.is_complex():
         actual, eager, truth = (

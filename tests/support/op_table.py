@@ -21,7 +21,8 @@ def _find_records():
 OPS = tuple(_find_records())
 OP = {op.name: op for op in OPS}
 # For tests whose setup costs too much to repeat for each op. The small families share a group.
-GROUPS = {name: [op for op in OPS if op.family == name] for name in ("norms", "rotary", "losses")}
+_LARGE_FAMILIES = ("norms", "rotary", "losses", "token_losses")
+GROUPS = {name: [op for op in OPS if op.family == name] for name in _LARGE_FAMILIES}
 GROUPS["others"] = [op for op in OPS if op.family not in GROUPS]
 # The eager formulas under the names of their ops, so that this can stand in for `liger_ops`.
 formulas = SimpleNamespace(**{op.name: op.formula for op in OPS})

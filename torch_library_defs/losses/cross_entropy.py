@@ -6,16 +6,17 @@ The fused cross entropy shares this op's options, and the form of its backward.
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..core import checks, gradients
 from ..core.axes import ELEMENTS, ROWS, Axes
 from ..core.op import Composite, Op
 from ..core.precision import compute_dtype
-from . import cross_entropy_math
+from . import cross_entropy_math, per_token
 from .cross_entropy_math import LossOptions, RowGrads, RowStats
+from .labels import check_target
 from .reduction import Reduction, check_reduction, reduce_rows, widened_class_weight
+from .scores import check_softcap
 
 ROW_OPTIONS = "SymInt ignore_index, float label_smoothing, float? softcap"
 ROW_GRADS = "Tensor grad_losses, Tensor? grad_lse, int needs, Tensor lse, Tensor lse_low"
@@ -44,14 +45,10 @@ class LogitsCall(NamedTuple):
 def check_labels(
     target: Tensor, rows_name: str, rows: Tensor, label_smoothing: float, softcap: float | None
 ) -> None:
-    checks.indices("target", target, rows)
-    checks.shape("target", target, rows.shape[:-1], f"the leading dimensions of {rows_name}")
+    check_target(target, rows_name, rows)
     if not 0 <= label_smoothing <= 1:
         checks.reject("label_smoothing", "lie in [0, 1]", label_smoothing)
-    if softcap is not None:
-        if softcap <= 0:
-            checks.reject("softcap", "be positive and finite, or None", softcap)
-        checks.no_underflow("softcap", softcap)
+    check_softcap("softcap", softcap)
 
 
 def check_row_gradients(upstream: RowGrads, rows: Tensor) -> None:
@@ -69,30 +66,6 @@ def differentiate_rows(
         return gradients.differentiate_fields(reference, call, wrt, needs, given)
 
     return backward
-
-
-def register_row_formula(forward: Op, backward: Op, wrt: tuple[str, ...]) -> None:
-    """For an op whose results begin as `RowStats`, and whose backward begins with `ROW_GRADS`."""
-    positions = forward.positions(wrt)
-    passed_on = forward.positions(
-        [name for name in backward.argument_names if name in forward.argument_names]
-    )
-
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        _, lse, lse_low, *_ = output
-        ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(lse_low)
-        gradients.save_arguments(ctx, (lse, lse_low, *(inputs[at] for at in passed_on)))
-
-    def formula(ctx: Any, grad_losses: Any, grad_lse: Any, *_: Any) -> gradients.Gradients:
-        lse, lse_low, *args = gradients.saved_arguments(ctx)
-        if grad_losses is None:
-            grad_losses = torch.zeros_like(lse)
-        needs = gradients.needs_of(ctx, positions)
-        found = gradients.call_backward(backward, grad_losses, grad_lse, needs, lse, lse_low, *args)
-        return gradients.in_positions(ctx, positions, found)
-
-    forward.register_autograd(formula, setup_context=setup_context)
 
 
 def _check(call: LogitsCall) -> None:
@@ -145,7 +118,7 @@ cross_entropy_rows_backward = Op(
     reference=differentiate_rows(_reference, _WRT),
     axes=_AXES._replace(gradients=_WRT),
 )
-register_row_formula(cross_entropy_rows, cross_entropy_rows_backward, _WRT)
+per_token.register_formula(cross_entropy_rows, cross_entropy_rows_backward, RowStats._fields, _WRT)
 
 
 def _loss_and_lse(call: LogitsCall, reduce_args: Reduction) -> tuple[Tensor, Tensor]:

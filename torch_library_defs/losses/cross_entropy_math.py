@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.precision import compute_dtype
 from .labels import kept_rows
+from .scores import Scaling
 
 
 class LossOptions(NamedTuple):
@@ -17,6 +17,10 @@ class LossOptions(NamedTuple):
     label_smoothing: float
     softcap: float | None
     logit_scale: float = 1.0
+
+    @property
+    def scaling(self) -> Scaling:
+        return Scaling(self.logit_scale, self.softcap)
 
 
 class RowStats(NamedTuple):
@@ -71,20 +75,10 @@ def pick(values: Tensor, target: Tensor) -> Tensor:
     return F.embedding(target, values.double()[:, None]).squeeze(-1).to(values.dtype)
 
 
-def scores(logits: Tensor, kept: Tensor, options: LossOptions) -> Tensor:
-    """The logits as the softmax sees them. Those of ignored rows are dropped, even if NaN."""
-    z = torch.where(kept[..., None], logits, 0).to(compute_dtype(logits))
-    if options.logit_scale != 1:
-        z = z * options.logit_scale
-    if options.softcap is not None:
-        z = options.softcap * torch.tanh(z / options.softcap)
-    return z
-
-
 def statistics(logits: Tensor, target: Tensor, options: LossOptions) -> RowStats:
     kept = kept_rows(target, options.ignore_index)
     in_range = torch.where(kept, target, 0).long()
-    z = scores(logits, kept, options)
+    z = options.scaling.scores(logits, kept)
     log_probs = z.log_softmax(-1)
     losses = -log_probs.gather(-1, in_range[..., None]).squeeze(-1)
     weight = None if options.class_weight is None else options.class_weight.to(z.dtype)
@@ -103,7 +97,7 @@ def logit_gradient(
 ) -> Tensor:
     """The gradient of `[N, C]` logits that are the classes from `first_class` on."""
     kept = kept_rows(target, options.ignore_index)
-    z = scores(logits, kept, options)
+    z = options.scaling.scores(logits, kept)
     classes = torch.arange(first_class, first_class + z.shape[1], device=z.device)
     weight = z.new_ones(options.classes) if options.class_weight is None else options.class_weight
     weight, smoothing = weight.to(z.dtype), options.label_smoothing
@@ -117,11 +111,7 @@ def logit_gradient(
     grad -= torch.where(classes == target[:, None], on_target[:, None], 0)
     if smoothing:
         grad -= on_each[:, None] * weight[classes]
-    if options.softcap is not None:
-        # The slope of tanh is 1 / cosh^2. As 1 - tanh^2, it would cancel where tanh saturates.
-        uncapped = scores(logits, kept, options._replace(softcap=None))
-        grad /= uncapped.div_(options.softcap).cosh_().square_()
-    return grad.mul_(options.logit_scale).masked_fill_(~kept[:, None], 0)
+    return options.scaling.backward_(grad, logits, kept)
 
 
 def class_weight_gradient(
@@ -130,7 +120,7 @@ def class_weight_gradient(
     """The gradient of the class weights from `[N, V]` logits."""
     kept = kept_rows(target, options.ignore_index)
     in_range = torch.where(kept, target, 0).long()
-    nll = -scores(logits, kept, options).log_softmax(-1)
+    nll = -options.scaling.scores(logits, kept).log_softmax(-1)
     grad = torch.where(kept, rows.grad_losses, 0)[:, None]
     on_target = nll.gather(1, in_range[:, None]) * grad * (1 - options.label_smoothing)
     # Unlike index_add, this sums in the same order on every run.
@@ -155,11 +145,17 @@ class BlockMath:
         for result, value in zip(stats, statistics(logits, target, options), strict=True):
             result.copy_(value)
 
-    def gradient_(
-        self, logits: Tensor, target: Tensor, rows: RowGrads, options: LossOptions, first_class: int
+    def gradient(
+        self,
+        grad_logits: Tensor,
+        logits: Tensor,
+        target: Tensor,
+        rows: RowGrads,
+        options: LossOptions,
+        first_class: int,
     ) -> None:
-        """Overwrites the logits with their gradient."""
-        logits.copy_(logit_gradient(logits, target, rows, options, first_class))
+        """`grad_logits` may be `logits` itself."""
+        grad_logits.copy_(logit_gradient(logits, target, rows, options, first_class))
 
     def statistics_and_gradient_(
         self,
@@ -170,7 +166,7 @@ class BlockMath:
         scales: TotalScales,
         may_scale_rows: bool,
     ) -> Tensor | None:
-        """Both, for a total. If allowed, it may return factors that the rows still lack."""
+        """Both, in place, for a total. If allowed, it may return factors that the rows lack."""
         self.statistics(stats, logits, target, options)
-        self.gradient_(logits, target, scales.row_grads(stats), options, 0)
+        self.gradient(logits, logits, target, scales.row_grads(stats), options, 0)
         return None

@@ -1,9 +1,8 @@
-"""fused_linear_cross_entropy: a composite that chooses between two inner ops.
+"""fused_linear_cross_entropy: a composite that chooses between three inner ops.
 
 An op's body cannot tell whether gradients are wanted, but a composite can. For a sum or a mean it
 calls `linear_cross_entropy_total`, which finds the gradients while it has the logits; backward only
-scales them. Otherwise `linear_cross_entropy_rows` gives a loss for each token, and its backward
-builds the logits again.
+scales them. Otherwise the rows op or the early op of `per_token.py` gives a loss for each token.
 """
 
 from functools import partial
@@ -14,53 +13,46 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..core import checks, gradients
-from ..core.axes import ROWS, Axes
+from ..core.axes import Axes
 from ..core.op import Composite, Op
 from ..core.precision import autocast, compute_dtype
-from ..core.torch_internals import in_func_transform, is_fake
-from . import cross_entropy, cross_entropy_math, lm_head
+from . import cross_entropy, cross_entropy_math, lm_head, per_token
 from .cross_entropy_math import BlockMath, RowGrads, RowStats, TotalScales
 from .labels import kept_rows
+from .linear import (
+    DEFAULT_MEMORY_BUDGET,
+    LINEAR,
+    LINEAR_AXES,
+    SKIP_IGNORED,
+    check_budget,
+    check_linear,
+)
 from .lm_head import LMHeadCall
 from .reduction import Reduction, check_reduction, reduce_rows, total_scales, widened_class_weight
-from .rescale import rescale
+from .rescale import rescaled
 
 NAME = "fused_linear_cross_entropy"
-DEFAULT_MEMORY_BUDGET = 2**30
 
 HEAD_ARGUMENTS = (
     "Tensor x, Tensor weight, Tensor target, Tensor? bias, Tensor? ce_weight, "
     f"{cross_entropy.ROW_OPTIONS}, float logit_scale, SymInt memory_budget"
 )
-SKIP_IGNORED = "bool skip_ignored=False"
-# The axis of the vocabulary. Ranks that split it have to exchange each token's statistics.
-CLASSES = "classes"
 
-_LINEAR = ("x", "weight", "bias")
-_WRT = (*_LINEAR, "ce_weight")
+_WRT = (*LINEAR, "ce_weight")
 _AXES = Axes(
-    # The weight comes first: if tokens and classes share a mesh dimension, x is what is gathered.
-    {"weight": (CLASSES, None), "x": ROWS, **cross_entropy.PER_TOKEN, "bias": (CLASSES,)},
+    {**LINEAR_AXES, **cross_entropy.PER_TOKEN},
     may_be_plain=("target", "ce_weight", "loss_scale", "z_scale"),
 )
 
 
 def check(call: LMHeadCall) -> None:
-    x, weight = call.x, call.weight
-    checks.rows("x", x)
-    checks.floating_on_device("weight", weight, x)
-    if weight.dim() != 2 or weight.shape[1] != x.shape[-1] or weight.shape[0] == 0:
-        checks.reject("weight", f"have shape [V, {x.shape[-1]}] with V > 0", weight.shape)
-    for name, tensor in (("bias", call.bias), ("ce_weight", call.ce_weight)):
-        if tensor is not None:
-            checks.floating_on_device(name, tensor, x)
-            checks.shape(name, tensor, weight.shape[:1], "the rows of weight")
-    for name, tensor in (("weight", weight), ("bias", call.bias)):
-        if tensor is not None and tensor.dtype is not x.dtype:
-            checks.reject(name, f"be {x.dtype} like x, outside autocast", tensor.dtype, TypeError)
+    x = call.x
+    check_linear(x, call.weight, call.bias)
+    if call.ce_weight is not None:
+        checks.floating_on_device("ce_weight", call.ce_weight, x)
+        checks.shape("ce_weight", call.ce_weight, call.weight.shape[:1], "the rows of weight")
     cross_entropy.check_labels(call.target, "x", x, call.label_smoothing, call.softcap)
-    if call.memory_budget <= 0:
-        checks.reject("memory_budget", "be a positive number of bytes", call.memory_budget)
+    check_budget(call.memory_budget)
 
 
 def check_values(call: LMHeadCall) -> None:
@@ -112,7 +104,7 @@ def _check_backward(needs: int, upstream: RowGrads, call: LMHeadCall) -> None:
 
 linear_cross_entropy_rows_backward = Op(
     f"linear_cross_entropy_rows_backward({cross_entropy.ROW_GRADS}, {HEAD_ARGUMENTS}, "
-    f"{SKIP_IGNORED}) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    f"{SKIP_IGNORED}, {per_token.BUILT_LOGITS}) -> (Tensor?, Tensor?, Tensor?, Tensor?)",
     bind=("needs", RowGrads, LMHeadCall),
     check=_check_backward,
     allocate=allocate_gradients,
@@ -120,8 +112,12 @@ linear_cross_entropy_rows_backward = Op(
     kernel=partial(lm_head.fill_gradients, BlockMath()),
     axes=_AXES._replace(gradients=_WRT),
 )
-cross_entropy.register_row_formula(
-    linear_cross_entropy_rows, linear_cross_entropy_rows_backward, _WRT
+linear_cross_entropy_early = per_token.define_early(
+    linear_cross_entropy_rows,
+    linear_cross_entropy_rows_backward,
+    LMHeadCall,
+    (*RowStats._fields, "predicted"),
+    _WRT,
 )
 
 
@@ -153,11 +149,11 @@ linear_cross_entropy_total = Op(
     allocate=_allocate_total,
     reference=_total_reference,
     kernel=partial(lm_head.fill_total, BlockMath()),
-    axes=_AXES._replace(results=((), "target", "target"), gradients=_LINEAR),
+    axes=_AXES._replace(results=((), "target", "target"), gradients=LINEAR),
     public_name=NAME,
 )
 # The arguments whose gradients the forward can find, and those whose gradients it cannot.
-_FOUND_IN_FORWARD = linear_cross_entropy_total.positions(_LINEAR)
+_FOUND_IN_FORWARD = linear_cross_entropy_total.positions(LINEAR)
 _FOUND_IN_BACKWARD = linear_cross_entropy_total.positions(("ce_weight", "loss_scale", "z_scale"))
 
 
@@ -172,7 +168,7 @@ def _formula_total(ctx: Any, grad: Tensor | None, *_: Any) -> gradients.Gradient
     if grad is None:
         return gradients.in_positions(ctx, (), ())
     grad_x, grad_weight, grad_bias, *args = gradients.saved_arguments(ctx)
-    asked = gradients.as_flags(gradients.needs_of(ctx, _FOUND_IN_FORWARD), len(_LINEAR))
+    asked = gradients.as_flags(gradients.needs_of(ctx, _FOUND_IN_FORWARD), len(LINEAR))
     early = list(zip(asked, (grad_x, grad_weight, grad_bias), strict=True))
     all_found = all(found is not None for wanted, found in early if wanted)
     if torch.is_grad_enabled() or not all_found or gradients.needs_of(ctx, _FOUND_IN_BACKWARD):
@@ -181,9 +177,7 @@ def _formula_total(ctx: Any, grad: Tensor | None, *_: Any) -> gradients.Gradient
         needs = gradients.needs_of(ctx, positions)
         grads = gradients.differentiate(reference, args, positions, needs, (grad,))
         return gradients.in_positions(ctx, positions, grads)
-    # Inductor scales in place, or fuses the product into whatever reads it.
-    scaled = rescale.reference if is_fake(grad) else rescale
-    grads = tuple(scaled(found, grad) if wanted else None for wanted, found in early)
+    grads = tuple(rescaled(found, grad) if wanted else None for wanted, found in early)
     return gradients.in_positions(ctx, _FOUND_IN_FORWARD, grads)
 
 
@@ -197,36 +191,25 @@ class LMHeadResults(NamedTuple):
     predicted: Tensor | None
 
 
-def _trained(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.requires_grad and torch.is_grad_enabled()
-
-
-def _finds_gradients_early(call: LMHeadCall, reduce_args: Reduction) -> bool:
-    return (
-        reduce_args.reduction != "none"
-        and any(map(_trained, (call.x, call.weight, call.bias)))
-        and not _trained(call.ce_weight)
-        # fp16 gradients would underflow, since the loss scale is known only in backward.
-        and call.x.dtype is not torch.float16
-        # Under vmap, requires_grad does not tell whether gradients are wanted.
-        and not in_func_transform()
-    )
-
-
 def _evaluate(call: LMHeadCall, reduce_args: Reduction) -> LMHeadResults:
     x, weight, bias = autocast(call.x), autocast(call.weight), autocast(call.bias)
     ce_weight = widened_class_weight(call.ce_weight, x)
     call = call._replace(x=x, weight=weight, bias=bias, ce_weight=ce_weight)
     rows, total, named = linear_cross_entropy_rows, linear_cross_entropy_total, call._asdict()
-    if not _finds_gradients_early(call, reduce_args):
-        losses, lse, _, predicted = rows(*rows.in_order(named))
+    is_summed, trains_classes = reduce_args.reduction != "none", per_token.is_trained(ce_weight)
+    # A token's own z-loss is added outside the op, where forward cannot find its gradient.
+    first_only = not trains_classes and (is_summed or not reduce_args.lse_square_scale)
+    needs = per_token.early_needs(x, weight, bias, is_summed, first_only)
+    if not (is_summed and needs):
+        losses, lse, _, predicted, _ = per_token.evaluate(
+            rows, linear_cross_entropy_early, call, needs
+        )
         loss = reduce_rows(losses, lse, call.target, ce_weight, call.ignore_index, *reduce_args)
         return LMHeadResults(loss, lse, predicted)
     if ce_weight is not None:
         # The scales index the class weights, before the inner op could check them.
         rows.checked(rows.in_order(named))
     scales = total_scales(reduce_args, call.target, ce_weight, call.ignore_index, compute_dtype(x))
-    needs = gradients.as_needs([_trained(x), _trained(weight), _trained(bias)])
     loss, lse, predicted, *_ = total(*total.in_order({**named, **scales._asdict(), "needs": needs}))
     return LMHeadResults(loss, lse, predicted)
 

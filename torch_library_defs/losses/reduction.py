@@ -15,6 +15,8 @@ from ..core.sharded import is_sharded, replicated
 from .cross_entropy_math import TotalScales, pick
 from .labels import kept_rows
 
+REDUCTIONS = ("none", "sum", "mean")
+
 
 class Reduction(NamedTuple):
     reduction: str
@@ -22,7 +24,7 @@ class Reduction(NamedTuple):
 
 
 def check_reduction(reduce_args: Reduction) -> None:
-    checks.one_of("reduction", reduce_args.reduction, ("none", "sum", "mean"))
+    checks.one_of("reduction", reduce_args.reduction, REDUCTIONS)
     checks.not_negative("lse_square_scale", reduce_args.lse_square_scale)
 
 

@@ -3,12 +3,15 @@
 `x * factor` would round the factor to x's 16 bits first, and an fp32 copy of dW is too large.
 """
 
+from typing import Any
+
 from torch import Tensor
 
 from ..core import checks
 from ..core.axes import ELEMENTS, Axes
 from ..core.op import Op
 from ..core.precision import compute_dtype
+from ..core.torch_internals import is_fake
 
 
 def _check(x: Tensor, factor: Tensor) -> None:
@@ -34,3 +37,8 @@ rescale = Op(
     kernel=_in_pieces,
     axes=Axes({"x": ELEMENTS}, results=("x",), may_be_plain=("factor",)),
 )
+
+
+def rescaled(x: Any, factor: Tensor) -> Tensor:
+    # Inductor scales in place, or fuses the product into whatever reads it.
+    return reference(x, factor) if is_fake(factor) else rescale(x, factor)

@@ -10,10 +10,15 @@ again. So it is summed in the first of these ways that applies:
 2. in an fp32 copy, if that fits half the budget;
 3. a slab of classes at a time, each slab's fp32 copy fitting half the budget. This builds the
    logits once more: one GEMM on top of three.
+
+A backward pass knows each row's statistics, and so needs no whole rows. If an fp32 copy of x fits
+half the budget, it takes all the tokens at once, for a slab of classes at a time. Each row of the
+weight's gradient is then written once, and it is the gradient of x that is summed, in fp32.
 """
 
+import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -30,6 +35,12 @@ _ALIGNED_CLASSES = 8
 # From this ratio on, scaling x and dx costs clearly less than another pass over the logits.
 _CLASSES_PER_CHANNEL = 48
 _UPCAST_PIECES = 16
+# Kernels are compiled for a block's width, so slabs of all the tokens are powers of two up to this.
+_WIDEST_SLAB = 2**15
+# Beside logits that were kept, a block may take this part of their size, whatever the budget.
+_LEAST_SPARE = 8
+
+_Rows = TypeVar("_Rows", bound=tuple[Any, ...])
 
 
 class Block(NamedTuple):
@@ -38,6 +49,13 @@ class Block(NamedTuple):
     tokens: slice
     first_class: int
     logits: Tensor
+    # Where their gradient goes: over them, unless they were kept from the forward pass.
+    gradient: Tensor
+
+
+def rows_of(block: Block, rows: _Rows) -> _Rows:
+    """The block's part of a record of tensors that each have a row for every token."""
+    return type(rows)(*(None if part is None else part[block.tokens] for part in rows))
 
 
 class LinearGrads(NamedTuple):
@@ -48,13 +66,29 @@ class LinearGrads(NamedTuple):
     bias: Tensor | None = None
 
 
-# Overwrites a block's logits with their gradient. Where `Sweep.can_scale_rows` allows it, it may
+# Writes the gradient of a block's logits. Where `Sweep.can_scale_rows` allows it, it may
 # leave out a factor for each row, and return those factors instead.
 ToGradient = Callable[[Block], Tensor | None]
 
 
 def _round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
+
+
+def _row_length(classes: int, has_bias: bool) -> int:
+    # On CUDA, only unpadded logits get their bias before they are rounded, as in `F.linear`.
+    return (
+        classes if has_bias and classes % _ALIGNED_CLASSES == 0 else _round_up(classes, CLASS_TILE)
+    )
+
+
+def empty_logits(x: Tensor, weight: Tensor, bias: Tensor | None, budget: int) -> Tensor:
+    """A row for each token's logits if they all fit the budget, or else no rows."""
+    tokens, classes = math.prod(x.shape[:-1]), weight.shape[0]
+    length = _row_length(classes, bias is not None)
+    # This is arithmetic rather than a test, because the number of tokens may be symbolic.
+    fit = torch.sym_min(budget // (length * x.itemsize) // torch.sym_max(tokens, 1), 1)
+    return x.new_empty_strided((tokens * fit, classes), (length, 1))
 
 
 def _compact(matrix: Tensor) -> Tensor:
@@ -104,26 +138,42 @@ class Sweep:
     Args:
         budget: the bytes that a block and the work on it may take.
         temporaries: how many values, in the dtype of arithmetic, that work holds for each logit.
+        built: from `empty_logits`, after `blocks` has filled it. It is read, and never written.
     """
 
     def __init__(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, budget: int, temporaries: int
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        budget: int,
+        temporaries: int,
+        built: Tensor | None = None,
     ) -> None:
         self.x, self.weight, self.bias, self.budget = _compact(x), _compact(weight), bias, budget
         self.tokens, self.classes = x.shape[0], weight.shape[0]
         self.wide = compute_dtype(x)
         self._bytes_per_logit = x.itemsize + temporaries * self.wide.itemsize
+        self._wide_x_bytes = x.numel() * self.wide.itemsize
+        self._built = built if built is not None and len(built) else None
+        if self._built is not None:
+            self.budget = self._budget_beside(self._built)
 
-    def blocks(self) -> Iterator[Block]:
-        """Each token's whole row of logits, once."""
-        return self._blocks(slice(0, self.classes), self.budget)
+    def blocks(self, into: Tensor | None = None) -> Iterator[Block]:
+        """Each token's whole row of logits, once. They stay in `into`, if it has rows for them."""
+        if into is None or not len(into):
+            return self._blocks(slice(0, self.classes), self.budget)
+        into[self.tokens :].zero_()
+        needs_room = self._bytes_per_logit > self.x.itemsize
+        budget = self._budget_beside(into) if needs_room else 2 * self.budget
+        return self._blocks(slice(0, self.classes), budget, into)
 
     def can_scale_rows(self, grads: LinearGrads) -> bool:
         """Whether row factors can be taken, and are worth it. Rows are then whole class tiles."""
         return (
             grads.x is not None
             and grads.bias is None
-            and self._row_length(self.classes) % CLASS_TILE == 0
+            and _row_length(self.classes, self.bias is not None) % CLASS_TILE == 0
             and self.classes >= _CLASSES_PER_CHANNEL * self.x.shape[1]
         )
 
@@ -143,6 +193,11 @@ class Sweep:
             kept: flags the tokens that count, unless all do. The loss must give the others a zero
                 gradient, and their x may then hold anything.
         """
+        if first_visit is None and all(grad is None for grad in grads):
+            return
+        if first_visit is None and (step := self._slab_of_all_tokens(grads)):
+            self._pass_by_slabs(grads, step, to_gradient, kept)
+            return
         in_slabs = grads.weight if self._needs_slabs(grads) else None
         if in_slabs is not None:
             grads = grads._replace(weight=None)
@@ -154,10 +209,9 @@ class Sweep:
                 classes = slice(start, min(start + step, self.classes))
                 self._pass(LinearGrads(weight=in_slabs[classes]), classes, to_gradient, kept)
 
-    def _row_length(self, classes: int) -> int:
-        # On CUDA, only unpadded logits get their bias before they are rounded, as in `F.linear`.
-        unpadded = self.bias is not None and classes % _ALIGNED_CLASSES == 0
-        return classes if unpadded else _round_up(classes, CLASS_TILE)
+    def _budget_beside(self, logits: Tensor) -> int:
+        least = max(logits.nbytes // _LEAST_SPARE, 2 * self._wide_x_bytes)
+        return min(max(self.budget - logits.nbytes, least), self.budget)
 
     def _block_tokens(self, classes: int, budget: int) -> int:
         most = max(budget // (_round_up(classes, CLASS_TILE) * self._bytes_per_logit), 1)
@@ -168,19 +222,56 @@ class Sweep:
         # The blocks are made even, so that the last GEMMs are not slivers.
         return _round_up(-(-self.tokens // blocks), tile)
 
-    def _blocks(self, classes: slice, budget: int) -> Iterator[Block]:
+    def _block(self, tokens: slice, classes: slice, buffer: Tensor) -> Block:
+        if self._built is not None:
+            return Block(tokens, classes.start, self._built[tokens, classes], buffer)
+        if self.bias is None:
+            torch.mm(self.x[tokens], self.weight[classes].t(), out=buffer)
+        else:
+            torch.addmm(self.bias[classes], self.x[tokens], self.weight[classes].t(), out=buffer)
+        return Block(tokens, classes.start, buffer, buffer)
+
+    def _blocks(self, classes: slice, budget: int, into: Tensor | None = None) -> Iterator[Block]:
         count = classes.stop - classes.start
         step = self._block_tokens(count, budget)
-        buffer = self.x.new_empty((step, self._row_length(count)))[:, :count]
-        transposed = self.weight[classes].t()
+        if into is None:
+            buffer = self.x.new_empty((step, _row_length(count, self.bias is not None)))[:, :count]
         for start in range(0, self.tokens, step):
             tokens = slice(start, min(start + step, self.tokens))
-            logits = buffer[: tokens.stop - start]
-            if self.bias is None:
-                torch.mm(self.x[tokens], transposed, out=logits)
-            else:
-                torch.addmm(self.bias[classes], self.x[tokens], transposed, out=logits)
-            yield Block(tokens, classes.start, logits)
+            place = buffer[: tokens.stop - start] if into is None else into[tokens]
+            yield self._block(tokens, classes, place)
+
+    def _slab_of_all_tokens(self, grads: LinearGrads) -> int:
+        """How many classes a backward pass takes at a time, or 0 if it takes whole rows."""
+        if self.tokens <= self._block_tokens(self.classes, self.budget):
+            return 0
+        sums_x = grads.x is not None and self.x.dtype is not self.wide
+        if 2 * self._wide_x_bytes > self.budget or (sums_x and not _has_widening_product(self.x)):
+            return 0
+        most = (self.budget - self._wide_x_bytes) // (self.tokens * self._bytes_per_logit)
+        return min(1 << most.bit_length() - 1, _WIDEST_SLAB) if most >= CLASS_TILE else 0
+
+    def _pass_by_slabs(
+        self, grads: LinearGrads, step: int, to_gradient: ToGradient, kept: Tensor | None
+    ) -> None:
+        x_sum, scratch = grads.x, None
+        if x_sum is not None and x_sum.dtype is not self.wide:
+            x_sum, scratch = torch.empty_like(x_sum, dtype=self.wide), x_sum
+        x = self.x if grads.weight is None else _weight_operand(self.x, None, kept, scratch)
+        buffer = self.x.new_empty((self.tokens, step))
+        for start in range(0, self.classes, step):
+            classes = slice(start, min(start + step, self.classes))
+            block = self._block(slice(0, self.tokens), classes, buffer[:, : classes.stop - start])
+            row_scales = to_gradient(block)
+            assert row_scales is None, "only a first visit may return row factors"
+            if grads.weight is not None:
+                torch.mm(block.gradient.t(), x, out=grads.weight[classes])
+            if x_sum is not None:
+                _add_product(x_sum, block.gradient, self.weight[classes], first=start == 0)
+            if grads.bias is not None:
+                grads.bias[classes] = block.gradient.sum(0, dtype=self.wide)
+        if scratch is not None and x_sum is not None:
+            scratch.copy_(x_sum)
 
     def _rounds_too_often(self, classes: int) -> bool:
         step = self._block_tokens(classes, self.budget)
@@ -206,7 +297,7 @@ class Sweep:
             weight_sum.zero_()
         bias_sum = None if grads.bias is None else torch.zeros_like(grads.bias, dtype=self.wide)
         for block in self._blocks(classes, budget):
-            row_scales, grad_logits = to_gradient(block), block.logits
+            row_scales, grad_logits = to_gradient(block), block.gradient
             assert row_scales is None or (row_scales.dim() == 1 and self.can_scale_rows(grads)), (
                 "to_gradient may return only row factors, and only where can_scale_rows allows it"
             )

@@ -16,11 +16,12 @@ from ..core.gradients import Gradients
 from ..core.op import Op
 from ..core.precision import compute_dtype
 from . import cross_entropy, linear_cross_entropy, lm_head
-from .cross_entropy_math import BlockMath, RowGrads, RowStats, scores
+from .cross_entropy_math import BlockMath, RowGrads, RowStats
 from .labels import kept_rows
-from .linear_cross_entropy import HEAD_ARGUMENTS, NAME, SKIP_IGNORED
-from .lm_head import LMHeadCall, rows_of
-from .sweep import Block
+from .linear import SKIP_IGNORED
+from .linear_cross_entropy import HEAD_ARGUMENTS, NAME
+from .lm_head import LMHeadCall
+from .sweep import Block, rows_of
 
 _ARGUMENTS = f"SymInt first_class, SymInt classes, {HEAD_ARGUMENTS}"
 
@@ -87,7 +88,7 @@ def _class_weight_term(block: Block, upstream: RowGrads, call: LMHeadCall) -> Te
     """Zero outside the shard, so that the sum over shards is the gradient."""
     whole, own, target = call.options, _own_classes(call), call.target[block.tokens]
     kept = kept_rows(target, call.ignore_index)
-    nll = upstream.lse[:, None] - scores(block.logits, kept, whole)
+    nll = upstream.lse[:, None] - whole.scaling.scores(block.logits, kept)
     terms = nll.add_(upstream.lse_low[:, None]).mul_(upstream.grad_losses[:, None])
     terms.masked_fill_(~kept[:, None], 0)
     is_target = torch.arange(own.start, own.stop, device=target.device) == target[:, None]

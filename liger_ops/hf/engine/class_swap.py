@@ -202,7 +202,7 @@ def _class_forwards(module: nn.Module) -> list[Any]:
     return [stock_class(module).forward, *made]
 
 
-def _wrappers(forward: Any) -> Iterator[Any]:
+def wrappers(forward: Any) -> Iterator[Any]:
     """The function, the one that it wraps, and so on."""
     while forward is not None:
         yield getattr(forward, "__func__", forward)
@@ -211,7 +211,7 @@ def _wrappers(forward: Any) -> Iterator[Any]:
 
 def _autocast_wrapper(forward: Any) -> Any:
     """The wrapper that `Accelerator.prepare` puts round one instance's `forward`, if it has."""
-    for function in _wrappers(forward):
+    for function in wrappers(forward):
         if bindings.module_of(function) == "torch.amp.autocast_mode":
             return function
         if not bindings.module_of(function).startswith("accelerate."):
@@ -226,7 +226,7 @@ def _calls_dispatcher(forward: Any) -> bool:
     if isinstance(function, FunctionType):
         held += inspect.getclosurevars(function).nonlocals.values()
         held += function.__defaults__ or ()
-    return any(hasattr(inner, _DISPATCHER) for value in held for inner in _wrappers(value))
+    return any(hasattr(inner, _DISPATCHER) for value in held for inner in wrappers(value))
 
 
 def hiding_forward(module: nn.Module) -> Any:

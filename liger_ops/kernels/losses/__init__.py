@@ -1,5 +1,5 @@
 """Kernels of the losses."""
 
-from . import cross_entropy, lm_head, rescale, tvd
+from . import cross_entropy, divergence, lm_head, log_probs, rescale, tvd
 
-__all__ = ["cross_entropy", "lm_head", "rescale", "tvd"]
+__all__ = ["cross_entropy", "divergence", "lm_head", "log_probs", "rescale", "tvd"]

@@ -20,28 +20,10 @@ from torch_library_defs.losses.cross_entropy_math import LossOptions, RowGrads
 from ...backend import kernel_for
 from ...devices import profile_of
 from ..runtime.launch import asserting_kernel, dense
-from ..runtime.math_functions import exp, tanh_and_slope
-from ..runtime.rows import all_contiguous, as_rows, prefetch, row_pointers
+from ..runtime.math_functions import exp
+from ..runtime.rows import all_contiguous, as_rows, row_pointers
 from . import plans
-
-INFINITY = tl.constexpr(float("inf"))
-
-
-@triton.jit
-def _scores(
-    logits: tl.tensor, logit_scale: tl.tensor, softcap: tl.tensor, ACC: tl.constexpr
-) -> tl.tuple:
-    """The logits as the softmax sees them, and the slope of that mapping."""
-    z, slope = logits.to(ACC), tl.full((), 1.0, ACC)
-    if logit_scale is not None:
-        slope = tl.full((), logit_scale, ACC)
-        z *= slope
-    if softcap is not None:
-        cap = tl.full((), softcap, ACC)
-        tanh, tanh_slope = tanh_and_slope(z * (1.0 / cap))
-        return cap * tanh, slope * tanh_slope
-    else:
-        return z, slope
+from .logit_rows import INFINITY, body_columns, fetch_ahead, load_target, scores
 
 
 @triton.jit
@@ -50,43 +32,6 @@ def _body_pointer(X: tl.tuple, row: tl.tensor, T: tl.constexpr, PEEL: tl.constex
         return X[0] + (row * T.width + (T.piece - 1)) // T.piece * T.piece
     else:
         return row_pointers(X, row, T.width)
-
-
-@triton.jit
-def body_columns(start: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    """One step's columns: a vector for each lane, so that sums along it stay within a thread."""
-    return start + tl.arange(0, T.rows)[:, None] * T.piece + tl.arange(0, T.piece)[None, :]
-
-
-@triton.jit
-def fetch_ahead(
-    source: tl.tensor, start: tl.tensor, DIRECTION: tl.constexpr, body: tl.tensor, T: tl.constexpr
-) -> None:
-    """Prefetches the step after next."""
-    if T.prefetch:
-        ahead = start + 2 * DIRECTION * T.rows * T.piece
-        if (ahead >= 0) & (ahead + T.rows * T.piece <= body):
-            prefetch(source + ahead, T.rows * T.piece)
-
-
-@triton.jit
-def load_target(
-    pointer: tl.tensor,
-    WEIGHT: tl.tensor,
-    classes: tl.tensor,
-    ignore_index: tl.tensor,
-    ACC: tl.constexpr,
-) -> tl.tuple:
-    """The target, whether its row counts, and its class's weight."""
-    target = tl.load(pointer)
-    kept = target != ignore_index
-    inside = (target >= 0) & (target < classes)
-    tl.device_assert(inside | ~kept, "cross_entropy: a target is out of range")
-    kept &= inside
-    if WEIGHT is None:
-        return target, kept, tl.full((), 1.0, ACC)
-    else:
-        return target, kept, tl.load(WEIGHT + target, kept, other=0.0).to(ACC)
 
 
 @triton.jit
@@ -109,7 +54,7 @@ def _accumulate(
 ) -> tl.tuple:
     """Each lane's greatest score, sum of `exp(score - greatest)`, and sum for label smoothing."""
     top, total, spread = state
-    z = _scores(tl.load(pointers, mask, other=-INFINITY), logit_scale, softcap, top.dtype)[0]
+    z = scores(tl.load(pointers, mask, other=-INFINITY), logit_scale, softcap, top.dtype)[0]
     if logit_scale is not None or softcap is not None:
         z = tl.where(mask, z, -INFINITY)
     new_top = tl.maximum(top, tl.max(z, 1))
@@ -176,7 +121,7 @@ def _write_gradient(
 ) -> None:
     kept, first_class, target_at, lse, lse_low, mass, on_target = row
     logits = tl.load(source + at, mask & kept, other=0.0)
-    z, slope = _scores(logits, logit_scale, softcap, lse.dtype)
+    z, slope = scores(logits, logit_scale, softcap, lse.dtype)
     grad = exp(z - lse - lse_low) * mass - tl.where(at == target_at, on_target, 0.0)
     if spread is not None:
         if WEIGHT is None:
@@ -233,9 +178,9 @@ def _rows(
         if LOSSES is None:
             lse, lse_low = tl.load(LSE + row), tl.load(LSE_LOW + row)
         else:
-            score = _scores(
-                tl.load(source + target_at, kept, other=0.0), logit_scale, softcap, ACC
-            )[0]
+            score = scores(tl.load(source + target_at, kept, other=0.0), logit_scale, softcap, ACC)[
+                0
+            ]
             # Scores are summed as distances from a typical one, which keeps their digits.
             # A masked target's is not typical: the sum of the distances from it would overflow.
             pivot = tl.where(score > -1e20, score, 0.0)

@@ -4,7 +4,7 @@ from functools import partial
 
 from torch import Tensor
 
-from torch_library_defs.losses import linear_cross_entropy, lm_head, vocabulary_shard
+from torch_library_defs.losses import linear_cross_entropy, lm_head, per_token, vocabulary_shard
 from torch_library_defs.losses.cross_entropy_math import (
     BlockMath,
     LossOptions,
@@ -25,10 +25,16 @@ class TritonBlockMath(BlockMath):
     ) -> None:
         cross_entropy.launch(logits, target, options, *stats)
 
-    def gradient_(
-        self, logits: Tensor, target: Tensor, rows: RowGrads, options: LossOptions, first_class: int
+    def gradient(
+        self,
+        grad_logits: Tensor,
+        logits: Tensor,
+        target: Tensor,
+        rows: RowGrads,
+        options: LossOptions,
+        first_class: int,
     ) -> None:
-        cross_entropy.launch_backward(logits, logits, target, rows, options, first_class)
+        cross_entropy.launch_backward(grad_logits, logits, target, rows, options, first_class)
 
     def statistics_and_gradient_(
         self,
@@ -62,3 +68,6 @@ for _op, _fill in (
     (vocabulary_shard.linear_cross_entropy_slab_backward, vocabulary_shard.fill_gradients),
 ):
     kernel_for(_op)(partial(_fill, TritonBlockMath()))
+kernel_for(linear_cross_entropy.linear_cross_entropy_early)(
+    per_token.early_kernel(partial(lm_head.fill_rows, TritonBlockMath()))
+)

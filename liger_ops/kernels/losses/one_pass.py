@@ -22,7 +22,7 @@ from ..runtime.launch import asserting_kernel, dense
 from ..runtime.math_functions import exp
 from ..runtime.rows import row_pointers
 from . import plans
-from .cross_entropy import INFINITY, body_columns, fetch_ahead, load_target
+from .logit_rows import INFINITY, body_columns, fetch_ahead, load_target
 
 LIMIT = tl.constexpr(40.0)
 

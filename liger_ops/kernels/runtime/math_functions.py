@@ -16,6 +16,25 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    # The quotient undoes the rounding of the sum.
+    rounded = (1.0 + x) - 1.0
+    return tl.where(rounded == 0, x, tl.log(1.0 + x) * (x / tl.where(rounded == 0, 1.0, rounded)))
+
+
+@triton.jit
+def log(x: tl.tensor, APPROXIMATE: tl.constexpr) -> tl.tensor:
+    """APPROXIMATE takes NVIDIA's one instruction, in place of 25, for an error of 2**-22."""
+    if APPROXIMATE:
+        log2 = tl.inline_asm_elementwise(
+            "lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], dtype=tl.float32, is_pure=True, pack=1
+        )
+        return log2 * (1.0 / LOG2_E)
+    else:
+        return tl.log(x)
+
+
+@triton.jit
 def tanh_and_slope(x: tl.tensor) -> tl.tuple:
     # Near 0, where 1 - exp cancels: the continued fraction x / (1 + x^2 / (3 + x^2 / (5 + ...))).
     LEVELS: tl.constexpr = 9 if x.dtype == tl.float64 else 4

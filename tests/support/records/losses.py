@@ -38,7 +38,7 @@ COSTLIEST = dict(ALL_TERMS, width=20001, lse_square_scale=0.1)
 ONE_PASS = dict(weighted=False, biased=False)
 
 
-def _divide(total, count):
+def divide(total, count):
     """A mean that is 0, with zero gradients, when nothing was counted."""
     return total / torch.where(count == 0, 1, count) * (count != 0)
 
@@ -52,7 +52,7 @@ def tvd(p, q, shift_labels=None, reduction="batchmean", ignore_index=-100):
         return distance
     if reduction == "sum":
         return distance.sum()
-    return _divide(distance.sum(), kept.sum() * (p.shape[1] if reduction == "mean" else 1))
+    return divide(distance.sum(), kept.sum() * (p.shape[1] if reduction == "mean" else 1))
 
 
 def _sample_tvd(maker, batch, seq, width, labelled, ignore_index, **options):
@@ -134,7 +134,7 @@ def cross_entropy(
         return loss + z_loss
     if reduction == "sum":
         return loss.sum() + z_loss.sum()
-    return _divide(loss.sum(), (weight[classes] * kept).sum()) + _divide(z_loss.sum(), kept.sum())
+    return divide(loss.sum(), (weight[classes] * kept).sum()) + divide(z_loss.sum(), kept.sum())
 
 
 def _class_weights(maker, classes, present):
@@ -205,13 +205,18 @@ def fused_linear_cross_entropy(
     return cross_entropy(logit_scale * F.linear(x, weight, bias), target, ce_weight, **options)
 
 
-def _sample_fused_linear_cross_entropy(
-    maker, batch, seq, width, hidden, biased, weighted, **options
-):
+def sample_head(maker, batch, seq, width, hidden):
     x, std = maker.activation(batch, seq, hidden), hidden**-0.5
     weight = maker.activation(width, hidden, std=std)
     if weight.stride(0) == 0:  # With equal rows, the gradient of x is only rounding error.
         weight = weight + maker.activation(width * hidden, std=std).view(width, hidden)
+    return x, weight
+
+
+def _sample_fused_linear_cross_entropy(
+    maker, batch, seq, width, hidden, biased, weighted, **options
+):
+    x, weight = sample_head(maker, batch, seq, width, hidden)
     return dict(
         x=x,
         weight=weight,
@@ -222,11 +227,13 @@ def _sample_fused_linear_cross_entropy(
     )
 
 
-def _is_row_statistics_or_gradient(tensor, arguments):
-    """The loss head computes its gradients while it has the logits, and saves those."""
+def is_left_by_a_head(tensor, arguments):
+    """Beside its rows' statistics, a head saves the gradients that it found, or logits that fit."""
     inputs = [x for x in arguments.values() if torch.is_tensor(x)]
     shapes = {x.shape for x in (*inputs, arguments["x"].flatten(0, 1))}
-    return _is_row_statistics(tensor, arguments) or tensor.shape in shapes
+    tokens, classes = arguments["x"].shape[:-1].numel(), len(arguments["weight"])
+    are_logits = tensor.shape == (tokens, classes) and tensor.nbytes <= arguments["memory_budget"]
+    return tensor.numel() <= 8 * tokens or tensor.shape in shapes or are_logits
 
 
 FUSED_LINEAR_CROSS_ENTROPY = OpRecord(
@@ -255,8 +262,12 @@ FUSED_LINEAR_CROSS_ENTROPY = OpRecord(
         linear_cross_entropy_rows_backward(Tensor grad_losses, Tensor? grad_lse, int needs,
             Tensor lse, Tensor lse_low, Tensor x, Tensor weight, Tensor target, Tensor? bias,
             Tensor? ce_weight, SymInt ignore_index, float label_smoothing, float? softcap,
-            float logit_scale, SymInt memory_budget, bool skip_ignored=False)
-            -> (Tensor?, Tensor?, Tensor?, Tensor?)
+            float logit_scale, SymInt memory_budget, bool skip_ignored=False,
+            Tensor? built_logits=None) -> (Tensor?, Tensor?, Tensor?, Tensor?)
+        linear_cross_entropy_early(int needs, Tensor x, Tensor weight, Tensor target, Tensor? bias,
+            Tensor? ce_weight, SymInt ignore_index, float label_smoothing, float? softcap,
+            float logit_scale, SymInt memory_budget, int predict=0, bool skip_ignored=False)
+            -> (Tensor, Tensor, Tensor, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)
         linear_cross_entropy_slab(SymInt first_class, SymInt classes, Tensor x, Tensor weight,
             Tensor target, Tensor? bias, Tensor? ce_weight, SymInt ignore_index,
             float label_smoothing, float? softcap, float logit_scale, SymInt memory_budget,
@@ -305,7 +316,7 @@ FUSED_LINEAR_CROSS_ENTROPY = OpRecord(
     indices="target",
     labels="target",
     class_weights="ce_weight",
-    may_save=_is_row_statistics_or_gradient,
+    may_save=is_left_by_a_head,
     may_be_plain=("target", "ce_weight"),
     all_reduces=_all_reduces_of_cross_entropy("ce_weight"),
 )

@@ -214,5 +214,5 @@ def warn_of_bypassed_model(key: str) -> bool:
     return fallback.warn(
         "loss_head",
         f"the decoder is trained without the forward of {name}, as in TRL's trainers; "
-        'call that with labels, or patch with loss_head=False and unpad="always"',
+        "call liger_ops.patch_trainer(trainer), or call that forward with labels",
     )

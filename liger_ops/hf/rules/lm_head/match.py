@@ -54,6 +54,7 @@ def _edit(plan: Plan, method: Method, path: LogitsPath, is_listed: bool) -> None
     skip_logits: ast.expr = ast.Constant(None)
     if not _takes_skip_logits(method):
         method.add_parameter(_SKIP_LOGITS)
+        plan.add_marker(runtime.TAKES_SKIP_LOGITS)
         skip_logits = load(_SKIP_LOGITS)
     call, listed = path.loss_call, ast.Constant(is_listed)
     operands = (listed, call.func, *call.args)

@@ -20,6 +20,8 @@ from ...engine import fallback, guards
 from . import linear_maps, token_loss
 from .token_loss import LossArguments
 
+# The marker of a model whose edited `forward` has gained that argument.
+TAKES_SKIP_LOGITS = "_liger_takes_skip_logits"
 _IN_EVALUATION = "is trained in evaluation mode; call its train()"
 _NO_LABELS = "is trained without labels; give it them and use its loss, or patch with keep_logits"
 

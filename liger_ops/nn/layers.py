@@ -1,4 +1,4 @@
-"""Modules over the ops.
+"""Norms, gated MLPs and the embedding, as modules over the ops.
 
 Parameters are named as in `torch.nn` and Hugging Face, so their state dicts load unchanged.
 """
@@ -11,23 +11,10 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from liger_ops import functional as ops
-from torch_library_defs.losses import tvd
 from torch_library_defs.rms_norm import CASTING_MODES
 
-__all__ = [
-    "GEGLUMLP",
-    "CrossEntropyLoss",
-    "Embedding",
-    "FusedLinearCrossEntropyLoss",
-    "LayerNorm",
-    "PolyNorm",
-    "RMSNorm",
-    "SwiGLUMLP",
-    "TVDLoss",
-]
 
-
-def _check_choice(module: str, name: str, value: str, choices: tuple[str, ...]) -> None:
+def check_choice(module: str, name: str, value: str, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{module}: {name} must be one of {choices}, got {value!r}")
 
@@ -69,7 +56,7 @@ class RMSNorm(nn.RMSNorm):
         offset: float = 0.0,
         casting_mode: ops.CastingMode = "llama",
     ) -> None:
-        _check_choice("RMSNorm", "casting_mode", casting_mode, CASTING_MODES)
+        check_choice("RMSNorm", "casting_mode", casting_mode, CASTING_MODES)
         if eps is None:
             raise ValueError("RMSNorm: eps must be a number, got None")
         self.offset = offset  # first, because the base class calls reset_parameters
@@ -185,7 +172,7 @@ class GEGLUMLP(_GatedMLP):
         *,
         approximate: Literal["tanh", "none"] = "tanh",
     ) -> None:
-        _check_choice("GEGLUMLP", "approximate", approximate, ("tanh", "none"))
+        check_choice("GEGLUMLP", "approximate", approximate, ("tanh", "none"))
         super().__init__(hidden_size, intermediate_size, bias, device, dtype)
         self.approximate = approximate
 
@@ -240,131 +227,3 @@ class Embedding(nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         self._check_options()  # they are plain attributes, which can be set later
         return ops.embedding(self.weight, input, self.padding_idx)
-
-
-class TVDLoss(nn.Module):
-    """`tvd`: the total variation distance between rows of probabilities."""
-
-    def __init__(
-        self,
-        reduction: Literal["none", "sum", "batchmean", "mean"] = "batchmean",
-        ignore_index: int = -100,
-    ) -> None:
-        _check_choice("TVDLoss", "reduction", reduction, tvd.REDUCTIONS)
-        super().__init__()
-        self.reduction = reduction
-        self.ignore_index = ignore_index
-
-    def forward(self, p: Tensor, q: Tensor, shift_labels: Tensor | None = None) -> Tensor:
-        return ops.tvd(p, q, shift_labels, self.reduction, self.ignore_index)
-
-    def extra_repr(self) -> str:
-        return f"reduction={self.reduction!r}, ignore_index={self.ignore_index}"
-
-
-class _CrossEntropy(nn.Module):
-    def __init__(
-        self,
-        ignore_index: int,
-        reduction: ops.Reduction,
-        label_smoothing: float,
-        softcap: float | None,
-        lse_square_scale: float,
-    ) -> None:
-        _check_choice(type(self).__name__, "reduction", reduction, ("none", "sum", "mean"))
-        super().__init__()
-        self.ignore_index = ignore_index
-        self.reduction = reduction
-        self.label_smoothing = label_smoothing
-        self.softcap = softcap
-        self.lse_square_scale = lse_square_scale
-
-    def extra_repr(self) -> str:
-        names = ("reduction", "ignore_index", "label_smoothing", "softcap", "lse_square_scale")
-        return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
-
-
-class CrossEntropyLoss(_CrossEntropy):
-    """`cross_entropy` of logits `[..., V]` against class indices.
-
-    Not a `torch.nn.CrossEntropyLoss`: that one has the classes in dimension 1, not last.
-    """
-
-    weight: Tensor | None
-
-    def __init__(
-        self,
-        weight: Tensor | None = None,
-        *,
-        ignore_index: int = -100,
-        reduction: ops.Reduction = "mean",
-        label_smoothing: float = 0.0,
-        softcap: float | None = None,
-        lse_square_scale: float = 0.0,
-    ) -> None:
-        super().__init__(ignore_index, reduction, label_smoothing, softcap, lse_square_scale)
-        self.register_buffer("weight", weight)
-
-    def forward(self, logits: Tensor, target: Tensor) -> Tensor:
-        return ops.cross_entropy(
-            logits,
-            target,
-            self.weight,
-            self.ignore_index,
-            self.reduction,
-            self.label_smoothing,
-            self.softcap,
-            self.lse_square_scale,
-        )
-
-
-class FusedLinearCrossEntropyLoss(_CrossEntropy):
-    """`fused_linear_cross_entropy`: the output projection and its loss, in bounded memory.
-
-    The projection's parameters are passed to `forward`, so they can be tied to an embedding.
-    """
-
-    ce_weight: Tensor | None
-    # The default for pickles that were saved before this attribute existed.
-    skip_ignored = False
-
-    def __init__(
-        self,
-        ce_weight: Tensor | None = None,
-        *,
-        ignore_index: int = -100,
-        reduction: ops.Reduction = "mean",
-        label_smoothing: float = 0.0,
-        softcap: float | None = None,
-        lse_square_scale: float = 0.0,
-        logit_scale: float = 1.0,
-        memory_budget: int = ops.DEFAULT_MEMORY_BUDGET,
-        skip_ignored: bool = False,
-    ) -> None:
-        super().__init__(ignore_index, reduction, label_smoothing, softcap, lse_square_scale)
-        self.register_buffer("ce_weight", ce_weight)
-        self.logit_scale = logit_scale
-        self.memory_budget = memory_budget
-        self.skip_ignored = skip_ignored
-
-    def forward(
-        self, x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None
-    ) -> Tensor:
-        return ops.fused_linear_cross_entropy(
-            x,
-            weight,
-            target,
-            bias,
-            self.ce_weight,
-            self.ignore_index,
-            self.reduction,
-            self.label_smoothing,
-            self.softcap,
-            self.lse_square_scale,
-            self.logit_scale,
-            self.memory_budget,
-            self.skip_ignored,
-        )
-
-    def extra_repr(self) -> str:
-        return f"{super().extra_repr()}, logit_scale={self.logit_scale}"

@@ -1,0 +1,232 @@
+"""The log-probability kernel: a program walks a row for its statistics, its gradient or both."""
+
+from functools import partial
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from torch_library_defs.losses import linear_log_probs, per_token
+from torch_library_defs.losses.log_probs_math import (
+    LogProbMath,
+    TokenGrads,
+    TokenOptions,
+    TokenStats,
+)
+
+from ...backend import kernel_for
+from ...devices import profile_of
+from ..runtime.launch import asserting_kernel, dense
+from ..runtime.math_functions import exp, log1p
+from ..runtime.rows import row_pointers, store
+from . import plans
+from .logit_rows import (
+    INFINITY,
+    LOG_FLOOR,
+    as_logit_rows,
+    body_columns,
+    fetch_ahead,
+    finite_or_zero,
+    last_columns,
+    load_target,
+    scaling_arguments,
+    scores,
+    softmax_sums,
+)
+
+COLUMNS = tl.constexpr(len(TokenStats._fields))
+LOG_PROB, ENTROPY, TOP, LOG_TOTAL, MISS, PEAK, MEAN_SCORE, LOG_SUM_SQUARES = map(
+    tl.constexpr, range(COLUMNS)
+)
+
+
+@triton.jit
+def _statistics(
+    stats: tl.tensor,
+    source: tl.tensor,
+    kept: tl.tensor,
+    target_at: tl.tensor,
+    logit_scale: tl.tensor,
+    softcap: tl.tensor,
+    T: tl.constexpr,
+    MOMENTS: tl.constexpr,
+) -> tl.tuple:
+    """Stores the row's statistics. Returns those that the gradient needs, and the peak's column."""
+    ACC: tl.constexpr = stats.dtype.element_ty
+    owned = kept & (target_at >= 0)
+    score = scores(tl.load(source + target_at, owned, other=0.0), logit_scale, softcap, ACC)[0]
+    peak, peak_at, top, sums, plain_sum = softmax_sums(
+        source, kept, target_at, logit_scale, softcap, T, ACC
+    )
+    at = peak_at + tl.arange(0, T.piece)
+    vector = tl.load(source + at, kept & (at < T.width), other=0.0)
+    is_peak = (scores(vector, logit_scale, None, ACC)[0] == peak) & (at < T.width)
+    predicted = tl.min(tl.where(is_peak, at, T.width - 1))
+
+    others, weighted, squares = sums
+    # A fused multiply-add may leave a leading target's gap a little off 0.
+    gap = tl.where(score == top, 0.0, score - top)
+    gap = tl.where(owned & (score != -INFINITY), gap, -INFINITY)
+    own = exp(gap)
+    # The total is at least 1, except where a shard of the classes is masked whole.
+    excess = others + (own - 1.0)
+    excess = tl.where(excess < 0, 0.0, excess)
+    log_total, share = log1p(excess), 1.0 / (1.0 + excess)
+    entropy = log_total - (weighted + own * tl.maximum(gap, LOG_FLOOR)) * share
+    top = tl.where(kept, top, 0.0)
+    tl.store(stats + LOG_PROB, tl.where(kept, gap - log_total, 0.0))
+    tl.store(stats + ENTROPY, entropy)
+    tl.store(stats + TOP, top)
+    tl.store(stats + LOG_TOTAL, log_total)
+    tl.store(stats + MISS, others * share)
+    tl.store(stats + PEAK, tl.where(kept, peak, 0.0))
+    mean_score, log_sum_squares = tl.full((), 0.0, ACC), tl.full((), 0.0, ACC)
+    if MOMENTS:
+        mean_score = plain_sum / T.width
+        log_sum_squares = tl.log(tl.where(kept, squares + own * own, 1.0)) - 2.0 * log_total
+    tl.store(stats + MEAN_SCORE, mean_score)
+    tl.store(stats + LOG_SUM_SQUARES, log_sum_squares)
+    return entropy, top, log_total, others * share, predicted
+
+
+@triton.jit
+def _write_gradient(
+    result: tl.tensor,
+    source: tl.tensor,
+    at: tl.tensor,
+    mask: tl.tensor,
+    row: tl.tuple,
+    on_entropy: tl.tensor,
+    logit_scale: tl.tensor,
+    softcap: tl.tensor,
+) -> None:
+    kept, target_at, top, share, mean_gap, on_log_prob, on_target = row
+    z, slope = scores(tl.load(source + at, mask & kept, other=0.0), logit_scale, softcap, top.dtype)
+    values = exp(z - top)
+    grad = tl.where(at == target_at, on_target, values * (-on_log_prob * share))
+    if on_entropy is not None:
+        grad -= values * (on_entropy * share) * (tl.maximum(z - top, LOG_FLOOR) - mean_gap)
+    store(result + at, grad * slope, mask)
+
+
+@asserting_kernel
+def _rows(
+    STATS: tl.tensor,
+    PREDICTED: tl.tensor,
+    GRAD_LOGITS: tl.tuple,
+    GRAD_LOG_PROBS: tl.tensor,
+    GRAD_ENTROPY: tl.tensor,
+    LOGITS: tl.tuple,
+    TARGET: tl.tensor,
+    n_rows: tl.tensor,
+    first_class: tl.tensor,
+    classes: tl.tensor,
+    ignore_index: tl.tensor,
+    logit_scale: tl.tensor,
+    softcap: tl.tensor,
+    T: tl.constexpr,
+    MOMENTS: tl.constexpr,
+) -> None:
+    """Finds the statistics if given PREDICTED, and the gradient if given GRAD_LOGITS."""
+    ACC: tl.constexpr = STATS.dtype.element_ty
+    BODY: tl.constexpr = T.width // T.piece * T.piece
+    STEP: tl.constexpr = T.rows * T.piece
+    for index in range(tl.program_id(0), n_rows, tl.num_programs(0)):
+        row = tl.cast(index, tl.int64)
+        target, kept, _ = load_target(TARGET + row, None, classes, ignore_index, ACC)
+        owned = kept & (target >= first_class) & (target - first_class < T.width)
+        target_at = tl.where(owned, target - first_class, -1).to(tl.int32)
+        source, stats = row_pointers(LOGITS, row, T.width), STATS + row * COLUMNS
+        if PREDICTED is None:
+            entropy, top = tl.load(stats + ENTROPY), tl.load(stats + TOP)
+            log_total, miss = tl.load(stats + LOG_TOTAL), tl.load(stats + MISS)
+        else:
+            entropy, top, log_total, miss, predicted = _statistics(
+                stats, source, kept, target_at, logit_scale, softcap, T, MOMENTS
+            )
+            tl.store(PREDICTED + row, tl.where(kept, predicted + first_class, -1))
+
+        if GRAD_LOGITS is not None:
+            if GRAD_LOG_PROBS is None:
+                on_log_prob = tl.where(kept, 1.0, 0.0).to(ACC)
+                # The gradient replaces the logits, so every thread must have finished reading.
+                tl.debug_barrier()
+            else:
+                on_log_prob = tl.load(GRAD_LOG_PROBS + row, kept, other=0.0).to(ACC)
+            on_entropy = (
+                None
+                if GRAD_ENTROPY is None
+                else tl.load(GRAD_ENTROPY + row, kept, other=0.0).to(ACC)
+            )
+            top, share, mean_gap = finite_or_zero(top), exp(-log_total), log_total - entropy
+            state = (kept, target_at, top, share, mean_gap, on_log_prob, on_log_prob * miss)
+            result = row_pointers(GRAD_LOGITS, row, T.width)
+            for step in tl.range(tl.cdiv(BODY, STEP), num_stages=T.stages):
+                # Backwards, since the end of the row is the likeliest part to be in cache still.
+                start = (tl.cdiv(BODY, STEP) - 1 - step) * STEP
+                fetch_ahead(source, start, -1, tl.where(kept, BODY, 0), T)
+                at = body_columns(start, T)
+                _write_gradient(
+                    result, source, at, at < BODY, state, on_entropy, logit_scale, softcap
+                )
+            if T.width != BODY:
+                last = last_columns(T)
+                _write_gradient(
+                    result, source, last, last < T.width, state, on_entropy, logit_scale, softcap
+                )
+
+
+def _launch(
+    stats: Tensor,
+    predicted: Tensor | None,
+    grad_logits: Tensor | None,
+    upstream: tuple[Tensor | None, Tensor | None],
+    logits: Tensor,
+    target: Tensor,
+    options: TokenOptions,
+) -> None:
+    rows, width = logits.shape
+    twice = predicted is not None and grad_logits is not None
+    profile = profile_of(logits.device)
+    T = plans.logit_rows(profile, width, logits.itemsize, twice, plans.LOG_PROB_VALUES)
+    args = (
+        *(stats, predicted, as_logit_rows(grad_logits), *map(dense, upstream)),
+        *(as_logit_rows(logits), target.contiguous(), rows),
+        *(options.first_class, options.classes, options.ignore_index),
+        *scaling_arguments(options.scaling),
+    )
+    _rows(logits.device, rows, args, T, options.moments and predicted is not None)
+
+
+class TritonLogProbMath(LogProbMath):
+    temporaries = 0
+
+    def statistics(
+        self,
+        stats: Tensor,
+        predicted: Tensor,
+        logits: Tensor,
+        target: Tensor,
+        options: TokenOptions,
+        grad_logits: Tensor | None = None,
+    ) -> None:
+        _launch(stats, predicted, grad_logits, (None, None), logits, target, options)
+
+    def gradient(
+        self,
+        grad_logits: Tensor,
+        logits: Tensor,
+        target: Tensor,
+        upstream: TokenGrads,
+        options: TokenOptions,
+    ) -> None:
+        given = (upstream.grad_log_probs, upstream.grad_entropy)
+        _launch(upstream.stats.contiguous(), None, grad_logits, given, logits, target, options)
+
+
+_fill_rows = partial(linear_log_probs.fill_rows, TritonLogProbMath())
+kernel_for(linear_log_probs.linear_log_probs_rows)(_fill_rows)
+kernel_for(linear_log_probs.linear_log_probs_early)(per_token.early_kernel(_fill_rows))
+kernel_for(linear_log_probs.linear_log_probs_rows_backward)(
+    partial(linear_log_probs.fill_gradients, TritonLogProbMath())
+)
