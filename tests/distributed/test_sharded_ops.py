@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
-from functorch.compile import make_boxed_func
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch._dynamo.backends.common import aot_autograd
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
@@ -222,7 +222,8 @@ def check_compiled(name, sharding, seqs=(5,), dtype=torch.float64):
         return make_boxed_func(graph.forward)
 
     torch.compiler.reset()
-    function = torch.compile(op.function, backend=aot_autograd(fw_compiler=count), fullgraph=True)
+    backend = aot_autograd(fw_compiler=count, partition_fn=min_cut_rematerialization_partition)
+    function = torch.compile(op.function, backend=backend, fullgraph=True)
     for seq in seqs:
         arguments = sample(op, 3, seq=seq, dtype=dtype)
         trained = [n for n in floating(arguments) if n not in ("ce_weight", "freqs_cis")]
@@ -230,7 +231,7 @@ def check_compiled(name, sharding, seqs=(5,), dtype=torch.float64):
     assert graphs
     scalars = op.all_reduces(arguments, sharding, trains_class_weights=False)
     each = (2 if op is HEAD else 3) if sharding == "vocabulary" else scalars
-    assert sent == ["all_reduce"] * each * len(seqs), sent
+    assert sent == ["all_reduce"] * each * len(seqs)
 
 
 @each_op()

@@ -36,7 +36,7 @@ class Early(NamedTuple):
 
     # The sum of the first result, where the gradient of the weight or the bias was found.
     total: Tensor | None = None
-    # `[N, V]`, or `[0, V]` if they do not fit.
+    # From `empty_logits`.
     built_logits: Tensor | None = None
     grad_x: Tensor | None = None
     grad_weight: Tensor | None = None
@@ -194,7 +194,7 @@ def define_early(
     def axes(arguments: Arguments) -> Axes:
         of_rows = rows.axes_of(arguments)
         assert of_rows is not None
-        return of_rows._replace(results=(*of_rows.results, (), (None, None)), gradients=LINEAR)
+        return of_rows._replace(results=(*of_rows.results, (), (None,)), gradients=LINEAR)
 
     check_values = rows.check_values
     arguments, returns = rows.schema.removeprefix(f"{rows.name}(").split(") -> ")

@@ -39,6 +39,8 @@ _UPCAST_PIECES = 16
 _WIDEST_SLAB = 2**15
 # Beside logits that were kept, a block may take this part of their size, whatever the budget.
 _LEAST_SPARE = 8
+# Tracing would guard on a size that might be 0 or 1, so their buffer has this many more elements.
+_SLACK = 2
 
 _Rows = TypeVar("_Rows", bound=tuple[Any, ...])
 
@@ -83,12 +85,11 @@ def _row_length(classes: int, has_bias: bool) -> int:
 
 
 def empty_logits(x: Tensor, weight: Tensor, bias: Tensor | None, budget: int) -> Tensor:
-    """A row for each token's logits if they all fit the budget, or else no rows."""
-    tokens, classes = math.prod(x.shape[:-1]), weight.shape[0]
-    length = _row_length(classes, bias is not None)
+    """A flat buffer with room for all the logits if they fit the budget, or else for none."""
+    tokens, length = math.prod(x.shape[:-1]), _row_length(weight.shape[0], bias is not None)
     # This is arithmetic rather than a test, because the number of tokens may be symbolic.
     fit = torch.sym_min(budget // (length * x.itemsize) // torch.sym_max(tokens, 1), 1)
-    return x.new_empty_strided((tokens * fit, classes), (length, 1))
+    return x.new_empty(tokens * fit * length + _SLACK)
 
 
 def _compact(matrix: Tensor) -> Tensor:
@@ -155,18 +156,21 @@ class Sweep:
         self.wide = compute_dtype(x)
         self._bytes_per_logit = x.itemsize + temporaries * self.wide.itemsize
         self._wide_x_bytes = x.numel() * self.wide.itemsize
-        self._built = built if built is not None and len(built) else None
+        self._built = self._rows_in(built)
         if self._built is not None:
             self.budget = self._budget_beside(self._built)
 
     def blocks(self, into: Tensor | None = None) -> Iterator[Block]:
-        """Each token's whole row of logits, once. They stay in `into`, if it has rows for them."""
-        if into is None or not len(into):
+        """Each token's whole row of logits, once. They stay in `into`, if it has room for them."""
+        rows = self._rows_in(into)
+        if into is not None:
+            into[0 if rows is None else rows.numel() :].zero_()
+        if rows is None:
             return self._blocks(slice(0, self.classes), self.budget)
-        into[self.tokens :].zero_()
+        rows[:, self.classes :].zero_()
         needs_room = self._bytes_per_logit > self.x.itemsize
-        budget = self._budget_beside(into) if needs_room else 2 * self.budget
-        return self._blocks(slice(0, self.classes), budget, into)
+        budget = self._budget_beside(rows) if needs_room else 2 * self.budget
+        return self._blocks(slice(0, self.classes), budget, rows[:, : self.classes])
 
     def can_scale_rows(self, grads: LinearGrads) -> bool:
         """Whether row factors can be taken, and are worth it. Rows are then whole class tiles."""
@@ -208,6 +212,13 @@ class Sweep:
             for start in range(0, self.classes, step):
                 classes = slice(start, min(start + step, self.classes))
                 self._pass(LinearGrads(weight=in_slabs[classes]), classes, to_gradient, kept)
+
+    def _rows_in(self, buffer: Tensor | None) -> Tensor | None:
+        """The padded rows of these tokens in a buffer from `empty_logits`, if it has room."""
+        if buffer is None or len(buffer) == _SLACK:
+            return None
+        length = _row_length(self.classes, self.bias is not None)
+        return buffer[: self.tokens * length].view(self.tokens, length)
 
     def _budget_beside(self, logits: Tensor) -> int:
         least = max(logits.nbytes // _LEAST_SPARE, 2 * self._wide_x_bytes)

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from functools import partial
-from types import MethodType, SimpleNamespace
+from types import MethodType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from torch_library_defs.losses.linear import DEFAULT_MEMORY_BUDGET
 
 from ..engine import bindings, probe
+from ..engine.class_swap import wrappers
 from .scoring import probe_parameter, request_for
 from .stand_ins import Divergence, compacts, with_globals
 
@@ -40,11 +41,11 @@ def why_not_equivalent(trainer: Any) -> str:
     if None in methods:
         return "this release of TRL distils in a way that is not recognised"
     for name, method in zip(METHODS, methods, strict=True):
-        if bindings.module_of(method) != _MODULE:
+        if not all(bindings.module_of(each).startswith("trl.") for each in wrappers(method)):
             return f"{type(trainer).__name__} has a {name} of its own"
     namespace = trainer._compute_loss.__func__.__globals__
-    needed = {_LOSS, Divergence.NAME, "_use_triton", "maybe_gather_lm_head_ctx"}
-    if not needed <= namespace.keys():
+    needed = {_LOSS, Divergence.NAME, "_use_triton"}
+    if namespace["__name__"] != _MODULE or not needed <= namespace.keys():
         return "this release of TRL distils in a way that is not recognised"
 
     def run(ours: bool, beta: float, x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor]:
@@ -84,10 +85,10 @@ def _without_padding(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
         # The loss reads a position only if a real token of the completion follows it.
         has_target = F.pad(mask[:, 1:] != 0, (0, 1))
         has_target[:, : -logits_to_keep - 1] = False
-        backbone = partial(inner.base_model, **request_for(inner.base_model, has_target))
-        return stock(
-            SimpleNamespace(base_model=backbone), ids, mask, logits_to_keep, *args, **kwargs
-        )
+        # TRL takes nothing from the model but its backbone, which has to get the request.
+        holder: Any = nn.Module()
+        holder.base_model = partial(inner.base_model, **request_for(inner.base_model, has_target))
+        return stock(holder, ids, mask, logits_to_keep, *args, **kwargs)
 
     return last_hidden_state
 

@@ -145,7 +145,7 @@ class _Patcher:
         self.undo.append(partial(scoring.replace_forward, inner, ours, fused))
         if getattr(getattr(trainer, "vllm_generation", None), "return_sampling_mask", False):
             self.report_head(name, "only TRL's head takes vLLM's sampling mask", is_replaced=False)
-        elif trainer.compute_loss_func is not None or trainer.label_smoother is not None:
+        elif is_sft and (trainer.compute_loss_func or trainer.label_smoother):
             detail = "compute_loss_func and label_smoothing_factor get the model's logits"
             self.report_head(name, detail, is_replaced=False)
         else:

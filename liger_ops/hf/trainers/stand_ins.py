@@ -178,11 +178,12 @@ class Divergence(StandIn):
         teacher_logit_scale: float,
         teacher_final_logit_softcapping: float | None,
     ) -> Any:
+        from trl.trainer.utils import maybe_gather_lm_head_ctx as gathered
+
         student = (student_hidden, student_weight, student_bias)
         teacher = (teacher_hidden, teacher_weight, teacher_bias)
         if reason := fallback.unsupported(*student, *teacher):
             return reason
-        gathered = self._namespace["maybe_gather_lm_head_ctx"]
         with gathered(student_weight, student_bias), gathered(teacher_weight, teacher_bias):
             x, weight, bias = _layer(*student)
             teacher_x, teacher_weight, teacher_bias = _layer(*teacher)

@@ -231,8 +231,8 @@ def is_left_by_a_head(tensor, arguments):
     """Beside its rows' statistics, a head saves the gradients that it found, or logits that fit."""
     inputs = [x for x in arguments.values() if torch.is_tensor(x)]
     shapes = {x.shape for x in (*inputs, arguments["x"].flatten(0, 1))}
-    tokens, classes = arguments["x"].shape[:-1].numel(), len(arguments["weight"])
-    are_logits = tensor.shape == (tokens, classes) and tensor.nbytes <= arguments["memory_budget"]
+    tokens = arguments["x"].shape[:-1].numel()
+    are_logits = tensor.dim() == 1 and tensor[2:].nbytes <= arguments["memory_budget"]
     return tensor.numel() <= 8 * tokens or tensor.shape in shapes or are_logits
 
 

@@ -1,0 +1,47 @@
+"""The `token-heads` and `trainers` suites, at tiny sizes."""
+
+import json
+
+import pytest
+import torch
+
+from liger_ops.__main__ import main
+from liger_ops.bench import cli, token_heads, trainers
+from tests.bench.test_bench import HostProbe
+from tests.bench.test_bench_steps import TINY
+
+pytest.importorskip("trl")
+
+
+def run_and_reload(suite, folder, monkeypatch, capsys):
+    """The suite's cases. Its table must be the same when it is made from the saved file."""
+    monkeypatch.setattr(cli, "open_probe", HostProbe)
+    path = folder / "results.json"
+    assert main(["bench", "--suite", suite, "--json", str(path)]) == 0
+    printed = capsys.readouterr().out
+    assert main(["bench", "--load", str(path)]) == 0
+    assert capsys.readouterr().out == printed
+    return json.loads(path.read_text())[suite]
+
+
+def test_token_heads_are_checked_against_trl(tmp_path, monkeypatch, capsys, reference):
+    monkeypatch.setattr(token_heads, "SHAPES", [token_heads.Shape(16, 8, 64, 12)])
+    monkeypatch.setattr(token_heads, "ROUNDS", 1)
+    monkeypatch.setattr(token_heads, "find_spec", lambda name: name == "trl")
+    # In Inductor's place, a peer that doubles its first result.
+    monkeypatch.setattr(torch, "compile", lambda f, **_: lambda *a: (2 * f(*a)[0], *f(*a)[1:]))
+    cases = run_and_reload("token-heads", tmp_path, monkeypatch, capsys)
+    outcomes = [{n: "us" in t for n, t in case["implementations"].items()} for case in cases]
+    with_peers = {"ours": True, "TRL": True, "inductor": False}
+    assert outcomes == [with_peers, with_peers, {"ours": True}, with_peers]
+
+
+def test_trainers_reach_the_same_loss(tmp_path, monkeypatch, capsys, reference):
+    jobs = [trainers.Job(method, TINY, steps=2, longest=32) for method in ("SFT", "DPO")]
+    monkeypatch.setattr(trainers, "JOBS", jobs)
+    monkeypatch.setattr(trainers, "_UNTIMED_STEPS", 1)
+    monkeypatch.setattr(trainers, "SETUPS", {"stock": None, "ours": {}})
+    for case in run_and_reload("trainers", tmp_path, monkeypatch, capsys):
+        stock, ours = case["implementations"].values()
+        assert ours["loss"] == pytest.approx(stock["loss"], rel=0.01)
+        assert min(stock["tokens_per_s"], ours["tokens_per_s"]) > 0
