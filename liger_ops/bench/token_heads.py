@@ -105,7 +105,7 @@ def heads(kind: Kind, shape: Shape, peers: bool = True) -> dict[str, Head]:
     else:
         logits_bytes = 2 * shape.tokens * shape.vocabulary
         # The trained case must not hold the logits, and at the smallest shape 1 GiB would.
-        budget = logits_bytes + 2**20 if kind.holds_logits else min(2**30, logits_bytes // 2)
+        budget = logits_bytes * 5 // 4 if kind.holds_logits else min(2**30, logits_bytes // 2)
         found[OURS] = partial(liger_ops.fused_linear_log_probs, memory_budget=budget)
     if not peers or kind.holds_logits:  # No peer has a budget, so they are as in the trained case.
         return found

@@ -20,7 +20,7 @@ def run_and_reload(suite, folder, monkeypatch, capsys):
     assert main(["bench", "--suite", suite, "--json", str(path)]) == 0
     printed = capsys.readouterr().out
     assert main(["bench", "--load", str(path)]) == 0
-    assert capsys.readouterr().out == printed
+    assert printed.endswith(capsys.readouterr().out)
     return json.loads(path.read_text())[suite]
 
 

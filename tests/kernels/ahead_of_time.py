@@ -47,7 +47,8 @@ def build_each_variant(profile, cases, dtype, measure):
     launch.Kernel.__call__ = compile_only
     liger_ops.enable_triton("cpu", profile)
     for op, options in cases:
-        run(op.function, op.sample(Maker(torch.device("cpu"), dtype), **options))
+        for wanted in op.trained:
+            run(op.function, op.sample(Maker(torch.device("cpu"), dtype), **options), None, wanted)
 
 
 def main(name):

@@ -28,10 +28,11 @@ def main(first=0, step=1):
         sys.exit("No kernel would run: use a GPU, or set TRITON_INTERPRET=1.")
     for op, shape in CASES[first::step]:
         maker = Maker(device, runnable(shape.dtype, device), layouts=[shape.layout])
-        values = run(op.function, op.sample(maker, shape.batch, shape.seq, **shape.options), maker)
+        arguments = op.sample(maker, shape.batch, shape.seq, **shape.options)
+        runs = [run(op.function, arguments, maker, wanted) for wanted in op.trained]
         case = f"{op.name} {maker.dtype} {shape.layout} {shape.batch}x{shape.seq} {shape.options}"
         # The gaps in a strided input hold NaN, so a stray read inside its buffer shows too.
-        for what, value in values.items():
+        for what, value in (item for values in runs for item in values.items()):
             assert value.cpu().isfinite().all(), f"{case}: {what} is not finite"
         print(f"ok {case}", flush=True)
 

@@ -67,7 +67,9 @@ def every_plan(profile, width, itemsize, pairs):
         (partial_sums.plan(profile, width), partial_sums.LIVE_VALUES),
         (losses.logit_rows(profile, width, itemsize, False), losses.CROSS_ENTROPY_VALUES),
         (losses.logit_rows(profile, width, itemsize, True), losses.CROSS_ENTROPY_VALUES),
-        (losses.divergence_rows(profile, width, itemsize, True), losses.DIVERGENCE_VALUES),
+        (losses.log_prob_rows(profile, width, itemsize, 1, True), losses.LOG_PROB_VALUES),
+        (losses.log_prob_rows(profile, width, itemsize, 2, True), losses.LOG_PROB_VALUES),
+        (losses.divergence_rows(profile, width, itemsize), losses.DIVERGENCE_VALUES),
     ]:
         yield T, T.piece, values
 

@@ -128,6 +128,23 @@ def test_a_near_certain_token_keeps_its_digits(lead, wanted, backend, device):
     torch.testing.assert_close(found["gradient of x"], gradient, **close)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("scale", "softcap"), [(1.0, None), (-1.7, 3.0), (30.0, None), (30.0, 80.0), (300.0, None)]
+)
+def test_one_pass_over_logits_of_any_spread(scale, softcap, dtype, kernels, device):
+    """With a large scale, scores far above the target's make the kernel take a row again."""
+    options = {"width": 9003, "logit_scale": scale, "softcap": softcap, "biased": False}
+    arguments = LOG_PROBS.sample(Maker(device, runnable(dtype, device)), 1, 8, **options)
+    arguments["target"][0, 2] = LOG_PROBS.formula(**arguments)[2][0, 2]
+
+    def without_entropy_gradient(function):
+        return lambda **a: [y.detach() if i else y for i, y in enumerate(function(**a))]
+
+    function, formula = map(without_entropy_gradient, (LOG_PROBS.function, LOG_PROBS.formula))
+    check(LOG_PROBS, arguments, wanted=["x"], function=function, formula=formula)
+
+
 @pytest.mark.parametrize("softcap", [None, 0.01])
 @pytest.mark.parametrize("classes", [5, 20003])
 def test_the_first_of_equally_likely_classes_is_predicted(classes, softcap, backend, device):
@@ -136,8 +153,9 @@ def test_the_first_of_equally_likely_classes_is_predicted(classes, softcap, back
     bias[[2, 3, classes - 1]] = 2
     x, weight = torch.ones(5, 1, device=device), torch.zeros(classes, 1, device=device)
     target = torch.tensor([0, 2, 3, classes - 1, -100], device=device)
-    *_, predicted = liger_ops.fused_linear_log_probs(x, weight, target, bias, softcap=softcap)
-    assert predicted.tolist() == [2, 2, 2, 2, -1]
+    for states in (x, x.clone().requires_grad_()):
+        found = liger_ops.fused_linear_log_probs(states, weight, target, bias, softcap=softcap)
+        assert found[2].tolist() == [2, 2, 2, 2, -1]
 
 
 def test_moments(backend, device):
@@ -286,7 +304,8 @@ def test_one_graph_serves_logits_that_fit_and_logits_that_do_not(reference):
 @each_op(LOG_PROBS.name, FUSED.name)
 def test_memory_follows_the_budget(op, kernels, device):
     maker, budget = Maker(device, torch.bfloat16), 2**26
-    arguments = with_grad(op.sample(maker, 1, 8192, width=32768, hidden=64, memory_budget=budget))
+    options = {"width": 32768, "hidden": 64, "memory_budget": budget}
+    arguments = with_grad(op.sample(maker, 1, 8192, **options))
     for _ in range(2):  # cuBLAS takes its workspace on first use
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

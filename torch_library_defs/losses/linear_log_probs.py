@@ -81,10 +81,11 @@ def fill_rows(
     with call.tokens() as tokens:
         target, sweep = tokens.input(call.target), call.sweep(math, tokens)
         stats, predicted = tokens.result(all_stats), tokens.result(all_predicted, fill=-1)
+        may_scale_rows = sweep.can_scale_rows(early.grads)
 
-        def visit(block: Block, grad_logits: Tensor | None) -> None:
-            own = (stats[block.tokens], predicted[block.tokens])
-            math.statistics(*own, block.logits, target[block.tokens], call.options(), grad_logits)
+        def visit(block: Block, grad_logits: Tensor | None) -> Tensor | None:
+            own = (stats[block.tokens], predicted[block.tokens], block.logits, target[block.tokens])
+            return math.statistics(*own, call.options(), grad_logits, may_scale_rows)
 
         def to_gradient(block: Block) -> None:
             own = stats[block.tokens]

@@ -111,14 +111,19 @@ class LogProbMath:
         target: Tensor,
         options: TokenOptions,
         grad_logits: Tensor | None = None,
-    ) -> None:
-        """Also writes the gradient of the log-probabilities' sum, if given a place for it."""
+        may_scale_rows: bool = False,
+    ) -> Tensor | None:
+        """Also writes the gradient of the log-probabilities' sum, if given a place for it.
+
+        If allowed, it may return factors that the rows of that gradient still lack.
+        """
         found = statistics(logits, target, options)
         for result, value in zip((stats, predicted), found, strict=True):
             result.copy_(value)
         if grad_logits is not None:
             upstream = TokenGrads(stats.new_ones(len(stats)), None, stats)
             self.gradient(grad_logits, logits, target, upstream, options)
+        return None
 
     def gradient(
         self,

@@ -32,8 +32,9 @@ _TOKEN_TILE = 256
 CLASS_TILE = 64
 # On rows that do not start on a 16-byte vector, they are several times slower.
 _ALIGNED_CLASSES = 8
-# From this ratio on, scaling x and dx costs clearly less than another pass over the logits.
-_CLASSES_PER_CHANNEL = 48
+# From these ratios on, scaling x and dx, or dx alone, costs clearly less than another pass over the
+# logits.
+_CLASSES_PER_CHANNEL = (48, 16)
 _UPCAST_PIECES = 16
 # Kernels are compiled for a block's width, so slabs of all the tokens are powers of two up to this.
 _WIDEST_SLAB = 2**15
@@ -174,11 +175,12 @@ class Sweep:
 
     def can_scale_rows(self, grads: LinearGrads) -> bool:
         """Whether row factors can be taken, and are worth it. Rows are then whole class tiles."""
+        least_ratio = _CLASSES_PER_CHANNEL[1 if grads.weight is None else 0]
         return (
             grads.x is not None
             and grads.bias is None
             and _row_length(self.classes, self.bias is not None) % CLASS_TILE == 0
-            and self.classes >= _CLASSES_PER_CHANNEL * self.x.shape[1]
+            and self.classes >= least_ratio * self.x.shape[1]
         )
 
     def backpropagate(
@@ -221,7 +223,7 @@ class Sweep:
         return buffer[: self.tokens * length].view(self.tokens, length)
 
     def _budget_beside(self, logits: Tensor) -> int:
-        least = max(logits.nbytes // _LEAST_SPARE, 2 * self._wide_x_bytes)
+        least = max(logits.nbytes // _LEAST_SPARE, self._wide_x_bytes) + self._wide_x_bytes
         return min(max(self.budget - logits.nbytes, least), self.budget)
 
     def _block_tokens(self, classes: int, budget: int) -> int:
@@ -280,7 +282,8 @@ class Sweep:
             if x_sum is not None:
                 _add_product(x_sum, block.gradient, self.weight[classes], first=start == 0)
             if grads.bias is not None:
-                grads.bias[classes] = block.gradient.sum(0, dtype=self.wide)
+                # On CUDA, a sum over so many rows would take more memory than the slab itself.
+                torch.mv(block.gradient.t(), x.new_ones(self.tokens), out=grads.bias[classes])
         if scratch is not None and x_sum is not None:
             scratch.copy_(x_sum)
 

@@ -2,6 +2,9 @@
 
 The walks find the two normalisers, then the divergence and the center, then the gradient. Each goes
 back the way that the last one came, since those logits are the likeliest to be in cache still.
+
+Arithmetic limits the last two, so they work in bits, the base of the hardware's exponential.
+`divergence_math.py` explains the terms.
 """
 
 from functools import partial
@@ -22,7 +25,7 @@ from torch_library_defs.losses.divergence_math import (
 from ...backend import INTERPRETING, kernel_for
 from ...devices import profile_of
 from ..runtime.launch import dense, kernel
-from ..runtime.math_functions import exp, log
+from ..runtime.math_functions import LOG2_E, log2
 from ..runtime.rows import row_pointers, store
 from . import plans
 from .logit_rows import (
@@ -41,6 +44,8 @@ DIVERGENCE, CENTER, ENTROPY, TOP, LOG_TOTAL, TEACHER_TOP, TEACHER_LOG_TOTAL = ma
     tl.constexpr, range(COLUMNS)
 )
 FORWARD_KL, REVERSE_KL, JENSEN_SHANNON = map(tl.constexpr, range(3))
+# In a mixture s is raised to 2**-60 of t if it is less, which no sum can show, so t / s is finite.
+MOST_LEAD = tl.constexpr(60.0)
 
 
 @triton.jit
@@ -64,7 +69,8 @@ def _log_probs(
 ) -> tl.tuple:
     source, top, log_total = side
     z, slope = scores(tl.load(source + at, mask, other=0.0), logit_scale, softcap, top.dtype)
-    return z - top - log_total, slope
+    to_bits = tl.full((), LOG2_E, top.dtype)
+    return (z - top) * to_bits - log_total * to_bits, slope
 
 
 @triton.jit
@@ -76,44 +82,39 @@ def _terms(
     NORMALIZE: tl.constexpr,
     APPROXIMATE_LOG: tl.constexpr,
 ) -> tl.tuple:
-    """Each class's term of the divergence, its pull, and s. See `divergence_math.py`."""
+    """Each class's term of the divergence, its pull, s, and a finite log of s."""
     if KIND == JENSEN_SHANNON:
-        log_s = tl.maximum(log_s, LOG_FLOOR, propagate_nan=tl.PropagateNan.ALL)
-        log_t = tl.maximum(log_t, LOG_FLOOR, propagate_nan=tl.PropagateNan.ALL)
-        # The greater probability is the unit, so the mixture cannot underflow.
-        lead = log_s - log_t
-        unit, lesser = exp(tl.maximum(log_s, log_t)), exp(-tl.abs(lead))
-        s, t = tl.where(lead < 0, lesser, 1.0), tl.where(lead < 0, 1.0, lesser)
-        of_s, of_t = weights[0] * s, weights[1] * t
-        log_ratio = tl.minimum(lead, 0.0) - log(of_s + of_t, APPROXIMATE_LOG)
-        pull = unit * of_s * log_ratio
-        return pull + unit * of_t * (log_ratio - lead), pull, unit * s
+        log_t = tl.maximum(log_t, 2 * LOG_FLOOR, propagate_nan=tl.PropagateNan.ALL)
+        log_s = tl.maximum(log_s, log_t - MOST_LEAD, propagate_nan=tl.PropagateNan.ALL)
+        s, lead = tl.exp2(log_s), log_t - log_s
+        # The mixture is in units of s, so it cannot underflow.
+        of_t = weights[1] * tl.exp2(lead)
+        mixture = weights[0] + of_t
+        log_mixture = log2(mixture, APPROXIMATE_LOG)
+        return s * (of_t * lead - mixture * log_mixture), s * (-weights[0] * log_mixture), s, log_s
     else:
-        s, t = exp(log_s), exp(log_t)
+        s, t, to_bits = tl.exp2(log_s), tl.exp2(log_t), tl.full((), LOG2_E, log_s.dtype)
         if KIND == FORWARD_KL:
             term = tl.where(t == 0, 0.0, t * (log_t - log_s))
+            pull = (s - t if NORMALIZE else -t) * to_bits
             if NORMALIZE:
-                return term + (s - t), s - t, s
-            else:
-                return term, -t, s
+                term += pull
         else:
             term = tl.where(s == 0, 0.0, s * (log_s - log_t))
+            pull = term if NORMALIZE else term + s * to_bits
             if NORMALIZE:
-                return term + (t - s), term, s
-            else:
-                return term, term + s, s
+                term += (t - s) * to_bits
+        return term, pull, s, tl.maximum(log_s, 2 * LOG_FLOOR)
 
 
 @triton.jit
-def _add_terms(
-    sums: tl.tuple, log_s: tl.tensor, found: tl.tuple, mask: tl.tensor, AXIS: tl.constexpr
-) -> tl.tuple:
+def _add_terms(sums: tl.tuple, found: tl.tuple, mask: tl.tensor, AXIS: tl.constexpr) -> tl.tuple:
     """Adds the sums along AXIS of what `_terms` found, to those of the lanes that `mask` flags."""
-    term, pull, s = found
+    term, pull, s, log_s = found
     return (
         sums[0] + tl.where(mask, tl.sum(term, AXIS), 0.0),
         sums[1] + tl.where(mask, tl.sum(pull, AXIS), 0.0),
-        sums[2] - tl.where(mask, tl.sum(s * tl.maximum(log_s, LOG_FLOOR), AXIS), 0.0),
+        sums[2] - tl.where(mask, tl.sum(s * log_s, AXIS), 0.0),
     )
 
 
@@ -121,8 +122,8 @@ def _add_terms(
 def _write_gradient(
     pointers: tl.tensor, mask: tl.tensor, found: tl.tuple, slope: tl.tensor, row: tl.tuple
 ) -> None:
-    kept, center, upstream = row
-    store(pointers, tl.where(kept, (found[1] - found[2] * center) * (upstream * slope), 0.0), mask)
+    center, upstream = row
+    store(pointers, (found[1] - found[2] * center) * (upstream * slope), mask)
 
 
 @kernel
@@ -150,6 +151,7 @@ def _rows(
     ACC: tl.constexpr = STATS.dtype.element_ty
     BODY: tl.constexpr = T.width // T.piece * T.piece
     STEP: tl.constexpr = T.rows * T.piece
+    to_bits, to_nats = tl.full((), LOG2_E, ACC), tl.full((), 1.0 / LOG2_E, ACC)
     # The two weights add up to exactly 1, so that equal distributions give exactly 0.
     of_s, of_t = tl.full((), one_less_beta, ACC), tl.full((), beta, ACC)
     weights = (tl.where(of_s < of_t, of_s, 1.0 - of_t), tl.where(of_s < of_t, 1.0 - of_s, of_t))
@@ -187,29 +189,30 @@ def _rows(
                 log_t = _log_probs(teacher, at, at < BODY, teacher_scale, teacher_softcap)[0]
                 found = _terms(log_s, log_t, weights, KIND, NORMALIZE, APPROXIMATE_LOG)
                 live = start + tl.arange(0, T.rows) * T.piece < BODY
-                lanes = _add_terms(lanes, log_s, found, live, 1)
+                lanes = _add_terms(lanes, found, live, 1)
             if T.width != BODY:
                 seen = kept & (last < T.width)
                 last_s = _log_probs(student, last, seen, scale, softcap)[0]
                 last_t = _log_probs(teacher, last, seen, teacher_scale, teacher_softcap)[0]
                 last_found = _terms(last_s, last_t, weights, KIND, NORMALIZE, APPROXIMATE_LOG)
-                edge = _add_terms(edge, last_s, last_found, tl.reshape(seen, (T.piece,)), 0)
+                edge = _add_terms(edge, last_found, tl.reshape(seen, (T.piece,)), 0)
             center = tl.sum(lanes[1]) + tl.sum(edge[1]) if NORMALIZE else tl.full((), 0.0, ACC)
-            tl.store(stats + DIVERGENCE, tl.sum(lanes[0]) + tl.sum(edge[0]))
-            tl.store(stats + CENTER, center)
-            tl.store(stats + ENTROPY, tl.sum(lanes[2]) + tl.sum(edge[2]))
+            tl.store(stats + DIVERGENCE, (tl.sum(lanes[0]) + tl.sum(edge[0])) * to_nats)
+            tl.store(stats + CENTER, center * to_nats)
+            tl.store(stats + ENTROPY, (tl.sum(lanes[2]) + tl.sum(edge[2])) * to_nats)
             tl.store(stats + TOP, top)
             tl.store(stats + LOG_TOTAL, log_total)
             tl.store(stats + TEACHER_TOP, teacher_top)
             tl.store(stats + TEACHER_LOG_TOTAL, teacher_log_total)
-            upstream = tl.full((), 1.0, ACC)
+            upstream = tl.where(kept, to_nats, 0.0)
             # The gradient replaces the logits, so every thread must have finished reading.
             tl.debug_barrier()
         else:
-            center, upstream = tl.load(stats + CENTER), tl.load(GRAD_DIVERGENCES + row).to(ACC)
+            center = tl.load(stats + CENTER, kept, other=0.0) * to_bits
+            upstream = tl.load(GRAD_DIVERGENCES + row, kept, other=0.0).to(ACC) * to_nats
 
         if GRAD_LOGITS is not None:
-            result, state = row_pointers(GRAD_LOGITS, row, T.width), (kept, center, upstream)
+            result, state = row_pointers(GRAD_LOGITS, row, T.width), (center, upstream)
             for start in tl.range(0, BODY, STEP, num_stages=T.stages):
                 fetch_ahead(source, start, 1, read, T)
                 fetch_ahead(teacher_source, start, 1, read, T)
@@ -247,7 +250,7 @@ class TritonDivergenceMath(DivergenceMath):
     ) -> None:
         rows, beta, profile = kept.numel(), float(options.beta), profile_of(logits.device)
         itemsize = max(logits.itemsize, teacher_logits.itemsize)
-        T = plans.divergence_rows(profile, logits.shape[-1], itemsize, upstream is None)
+        T = plans.divergence_rows(profile, logits.shape[-1], itemsize)
         kind = FORWARD_KL if beta == 0 else REVERSE_KL if beta == 1 else JENSEN_SHANNON
         # Beside the rounding of 16-bit logits, the error of the quick logarithm is lost.
         is_rough = self._built_here and logits.itemsize == 2 and stats.dtype is torch.float32

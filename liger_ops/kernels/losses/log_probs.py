@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -23,50 +24,134 @@ from . import plans
 from .logit_rows import (
     INFINITY,
     LOG_FLOOR,
+    accumulate,
     as_logit_rows,
     body_columns,
+    body_vectors,
+    edge_vectors,
+    empty_lanes,
     fetch_ahead,
     finite_or_zero,
     last_columns,
     load_target,
+    merged,
     scaling_arguments,
     scores,
     softmax_sums,
+    vector_of,
 )
 
 COLUMNS = tl.constexpr(len(TokenStats._fields))
 LOG_PROB, ENTROPY, TOP, LOG_TOTAL, MISS, PEAK, MEAN_SCORE, LOG_SUM_SQUARES = map(
     tl.constexpr, range(COLUMNS)
 )
+# bf16 has the range of fp32, in which this leaves room for the sums of a matrix product.
+LIMIT = tl.constexpr(40.0)
 
 
 @triton.jit
-def _statistics(
-    stats: tl.tensor,
+def _first_at_peak(
+    uncapped: tl.tensor, at: tl.tensor, peak: tl.tensor, T: tl.constexpr
+) -> tl.tensor:
+    return tl.min(tl.where(uncapped == peak, at, T.width - 1))
+
+
+@triton.jit
+def _read_row(
     source: tl.tensor,
     kept: tl.tensor,
     target_at: tl.tensor,
     logit_scale: tl.tensor,
     softcap: tl.tensor,
     T: tl.constexpr,
+    ACC: tl.constexpr,
+) -> tl.tuple:
+    """The row's sums, and its likeliest column."""
+    row = softmax_sums(source, kept, target_at, logit_scale, softcap, T, ACC)
+    at = row[1] + tl.arange(0, T.piece)
+    vector = tl.load(source + at, kept & (at >= 0) & (at < T.width), other=0.0)
+    predicted = _first_at_peak(scores(vector, logit_scale, None, ACC)[0], at, row[0], T)
+    return row, tl.minimum(predicted, T.width - 1)
+
+
+@triton.jit
+def _convert_row(
+    source: tl.tensor,
+    kept: tl.tensor,
+    target_at: tl.tensor,
+    of_target: tl.tuple,
+    logit_scale: tl.tensor,
+    softcap: tl.tensor,
+    T: tl.constexpr,
+) -> tl.tuple:
+    """`_read_row`, in a walk that also overwrites the row with its gradient, up to a factor.
+
+    The row then holds `exp(score - pivot)`, and the pivot is returned too. It is the target's
+    score, unless another is more than LIMIT above that. A lane that meets one leaves its logits
+    as they are from there on, and a second walk then takes the greatest score for the pivot.
+    """
+    pivot, target_slope = of_target
+    ACC: tl.constexpr = pivot.dtype
+    BODY: tl.constexpr = T.width // T.piece * T.piece
+    apart, lanes = vector_of(target_at, T), empty_lanes(T.rows, ACC)
+    best = tl.full((T.rows, T.piece), -INFINITY, ACC)
+    converted = tl.zeros((T.rows,), tl.int32)
+    for start in tl.range(0, tl.where(kept, BODY, 0), T.rows * T.piece, num_stages=T.stages):
+        fetch_ahead(source, start, 1, BODY, T)
+        vectors, peak = body_vectors(start, apart, T), lanes[0]
+        lanes, uncapped, values = accumulate(lanes, source, vectors, None, logit_scale, softcap)
+        best = tl.where((lanes[0] > peak)[:, None], uncapped, best)
+        fits = lanes[2] - pivot <= LIMIT
+        converted = tl.where(fits, start + T.rows * T.piece, converted)
+        ratio = exp(tl.minimum(lanes[2] - pivot, LIMIT))
+        store(source + vectors[1], values * ratio[:, None], vectors[2] & fits[:, None])
+    rest = edge_vectors(apart, kept, T)
+    edges, last_uncapped, last_values = accumulate(
+        empty_lanes(2, ACC), source, rest, rest[1] != target_at, logit_scale, softcap
+    )
+    row = merged(lanes, edges, softcap, T)
+    peak, top, others = row[0], finite_or_zero(row[2]), row[3][0]
+    predicted = tl.minimum(
+        _first_at_peak(best, lanes[1][:, None] + tl.arange(0, T.piece)[None, :], peak, T),
+        _first_at_peak(last_uncapped, rest[1], peak, T),
+    )
+
+    # Every thread has read and written its part before any other does so again.
+    tl.debug_barrier()
+    if ~(kept & (top - pivot <= LIMIT)):
+        shrink = exp(tl.minimum(pivot - top, 0.0))
+        for start in range(0, BODY, T.rows * T.piece):
+            _, at, seen = body_vectors(start, apart, T)
+            stored = tl.load(source + at, seen & kept, other=0.0)
+            z, slope = scores(scores(stored, logit_scale, None, ACC)[0], None, softcap, ACC)
+            was_converted = (start < converted)[:, None]
+            again = tl.where(was_converted, stored.to(ACC) * shrink, exp(z - top) * slope)
+            store(source + at, tl.where(kept, again, 0.0), seen)
+        pivot = top
+    last_values *= exp(edges[2] - pivot)[:, None]
+    # The target's probability less 1 is minus the sum of the others'.
+    on_target = -others * exp(top - pivot) * target_slope
+    last_values = tl.where(rest[1] == target_at, on_target, last_values)
+    store(source + rest[1], last_values, (rest[1] >= 0) & (rest[1] < T.width))
+    return row, predicted, pivot
+
+
+@triton.jit
+def _store_statistics(
+    stats: tl.tensor,
+    row: tl.tuple,
+    kept: tl.tensor,
+    score: tl.tensor,
+    T: tl.constexpr,
     MOMENTS: tl.constexpr,
 ) -> tl.tuple:
-    """Stores the row's statistics. Returns those that the gradient needs, and the peak's column."""
+    """Returns those that the gradient needs. `score` is the target's."""
     ACC: tl.constexpr = stats.dtype.element_ty
-    owned = kept & (target_at >= 0)
-    score = scores(tl.load(source + target_at, owned, other=0.0), logit_scale, softcap, ACC)[0]
-    peak, peak_at, top, sums, plain_sum = softmax_sums(
-        source, kept, target_at, logit_scale, softcap, T, ACC
-    )
-    at = peak_at + tl.arange(0, T.piece)
-    vector = tl.load(source + at, kept & (at < T.width), other=0.0)
-    is_peak = (scores(vector, logit_scale, None, ACC)[0] == peak) & (at < T.width)
-    predicted = tl.min(tl.where(is_peak, at, T.width - 1))
-
+    peak, _, top, sums, plain_sum = row
     others, weighted, squares = sums
     # A fused multiply-add may leave a leading target's gap a little off 0.
     gap = tl.where(score == top, 0.0, score - top)
-    gap = tl.where(owned & (score != -INFINITY), gap, -INFINITY)
+    gap = tl.where(score == -INFINITY, -INFINITY, gap)
     own = exp(gap)
     # The total is at least 1, except where a shard of the classes is masked whole.
     excess = others + (own - 1.0)
@@ -86,7 +171,7 @@ def _statistics(
         log_sum_squares = tl.log(tl.where(kept, squares + own * own, 1.0)) - 2.0 * log_total
     tl.store(stats + MEAN_SCORE, mean_score)
     tl.store(stats + LOG_SUM_SQUARES, log_sum_squares)
-    return entropy, top, log_total, others * share, predicted
+    return entropy, top, log_total, others * share
 
 
 @triton.jit
@@ -113,6 +198,7 @@ def _write_gradient(
 def _rows(
     STATS: tl.tensor,
     PREDICTED: tl.tensor,
+    ROW_SCALES: tl.tensor,
     GRAD_LOGITS: tl.tuple,
     GRAD_LOG_PROBS: tl.tensor,
     GRAD_ENTROPY: tl.tensor,
@@ -127,7 +213,10 @@ def _rows(
     T: tl.constexpr,
     MOMENTS: tl.constexpr,
 ) -> None:
-    """Finds the statistics if given PREDICTED, and the gradient if given GRAD_LOGITS."""
+    """Finds the statistics if given PREDICTED, and the gradient if given GRAD_LOGITS.
+
+    Given ROW_SCALES instead, it overwrites the logits with rows that those turn into the gradient.
+    """
     ACC: tl.constexpr = STATS.dtype.element_ty
     BODY: tl.constexpr = T.width // T.piece * T.piece
     STEP: tl.constexpr = T.rows * T.piece
@@ -141,9 +230,19 @@ def _rows(
             entropy, top = tl.load(stats + ENTROPY), tl.load(stats + TOP)
             log_total, miss = tl.load(stats + LOG_TOTAL), tl.load(stats + MISS)
         else:
-            entropy, top, log_total, miss, predicted = _statistics(
-                stats, source, kept, target_at, logit_scale, softcap, T, MOMENTS
-            )
+            logit = tl.load(source + target_at, owned, other=0.0)
+            score, slope = scores(scores(logit, logit_scale, None, ACC)[0], None, softcap, ACC)
+            score = tl.where(owned, score, -INFINITY)
+            if ROW_SCALES is None:
+                sums, predicted = _read_row(source, kept, target_at, logit_scale, softcap, T, ACC)
+            else:
+                sums, predicted, pivot = _convert_row(
+                    source, kept, target_at, (score, slope), logit_scale, softcap, T
+                )
+            entropy, top, log_total, miss = _store_statistics(stats, sums, kept, score, T, MOMENTS)
+            if ROW_SCALES is not None:
+                factor = -exp(pivot - top - log_total) * scores(pivot, logit_scale, None, ACC)[1]
+                tl.store(ROW_SCALES + row, tl.where(kept, factor, 0.0))
             tl.store(PREDICTED + row, tl.where(kept, predicted + first_class, -1))
 
         if GRAD_LOGITS is not None:
@@ -179,6 +278,7 @@ def _rows(
 def _launch(
     stats: Tensor,
     predicted: Tensor | None,
+    row_scales: Tensor | None,
     grad_logits: Tensor | None,
     upstream: tuple[Tensor | None, Tensor | None],
     logits: Tensor,
@@ -186,11 +286,11 @@ def _launch(
     options: TokenOptions,
 ) -> None:
     rows, width = logits.shape
-    twice = predicted is not None and grad_logits is not None
-    profile = profile_of(logits.device)
-    T = plans.logit_rows(profile, width, logits.itemsize, twice, plans.LOG_PROB_VALUES)
+    walks = (predicted is not None) + (grad_logits is not None)
+    writes = grad_logits is not None or row_scales is not None
+    T = plans.log_prob_rows(profile_of(logits.device), width, logits.itemsize, walks, writes)
     args = (
-        *(stats, predicted, as_logit_rows(grad_logits), *map(dense, upstream)),
+        *(stats, predicted, row_scales, as_logit_rows(grad_logits), *map(dense, upstream)),
         *(as_logit_rows(logits), target.contiguous(), rows),
         *(options.first_class, options.classes, options.ignore_index),
         *scaling_arguments(options.scaling),
@@ -209,8 +309,13 @@ class TritonLogProbMath(LogProbMath):
         target: Tensor,
         options: TokenOptions,
         grad_logits: Tensor | None = None,
-    ) -> None:
-        _launch(stats, predicted, grad_logits, (None, None), logits, target, options)
+        may_scale_rows: bool = False,
+    ) -> Tensor | None:
+        row_scales = None
+        if may_scale_rows and grad_logits is logits and logits.dtype is not torch.float16:
+            row_scales, grad_logits = stats.new_empty(len(stats)), None
+        _launch(stats, predicted, row_scales, grad_logits, (None, None), logits, target, options)
+        return row_scales
 
     def gradient(
         self,
@@ -221,7 +326,9 @@ class TritonLogProbMath(LogProbMath):
         options: TokenOptions,
     ) -> None:
         given = (upstream.grad_log_probs, upstream.grad_entropy)
-        _launch(upstream.stats.contiguous(), None, grad_logits, given, logits, target, options)
+        _launch(
+            upstream.stats.contiguous(), None, None, grad_logits, given, logits, target, options
+        )
 
 
 _fill_rows = partial(linear_log_probs.fill_rows, TritonLogProbMath())

@@ -105,31 +105,36 @@ def _rebased(sums: tl.tuple, top: tl.tensor, new_top: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _empty_lanes(LANES: tl.constexpr, ACC: tl.constexpr) -> tl.tuple:
+def empty_lanes(LANES: tl.constexpr, ACC: tl.constexpr) -> tl.tuple:
+    """Each lane's greatest uncapped score, the first column of the vector that holds it, its
+    greatest score, the sums of `_rebased`, and the sum of its scores."""
     lowest, zeros = tl.full((LANES,), -INFINITY, ACC), tl.zeros((LANES,), ACC)
     return lowest, tl.zeros((LANES,), tl.int32), lowest, (zeros, zeros, zeros), zeros
 
 
 @triton.jit
-def _accumulate(
+def accumulate(
     lanes: tl.tuple,
     source: tl.tensor,
-    at: tl.tensor,
-    first: tl.tensor,
-    seen: tl.tensor,
+    vectors: tl.tuple,
     summed: tl.tensor,
     logit_scale: tl.tensor,
     softcap: tl.tensor,
 ) -> tl.tuple:
-    """Takes in a vector for each lane. `first` is its first column, and `summed` may be None."""
+    """Takes in a vector for each lane. The compiler drops the work for results that go unused.
+
+    Also returns the uncapped scores, and each `exp(score - its lane's top)` times the cap's slope.
+    """
     peak, peak_at, top, sums, plain_sum = lanes
+    first, at, seen = vectors
     uncapped = scores(tl.load(source + at, seen, other=-INFINITY), logit_scale, None, top.dtype)[0]
     if logit_scale is not None:
         uncapped = tl.where(seen, uncapped, -INFINITY)
-    z, own_peak = uncapped, tl.max(uncapped, 1)
+    z, slope = scores(uncapped, None, softcap, top.dtype)
+    own_peak = tl.max(uncapped, 1)
     own_top = own_peak
     if softcap is not None:
-        z = tl.where(seen, scores(uncapped, None, softcap, top.dtype)[0], -INFINITY)
+        z = tl.where(seen, z, -INFINITY)
         own_top = tl.max(z, 1)
     new_top = tl.maximum(top, own_top)
     total, weighted, squares = _rebased(sums, top, new_top)
@@ -144,41 +149,36 @@ def _accumulate(
     )
     plain_sum += tl.sum(tl.where(seen, z, 0.0), 1)
     peak_at = tl.where(own_peak > peak, first, peak_at)
-    return tl.maximum(peak, own_peak), peak_at, new_top, sums, plain_sum
+    lanes = (tl.maximum(peak, own_peak), peak_at, new_top, sums, plain_sum)
+    return lanes, uncapped, values * slope
 
 
 @triton.jit
-def softmax_sums(
-    source: tl.tensor,
-    kept: tl.tensor,
-    left_out: tl.tensor,
-    logit_scale: tl.tensor,
-    softcap: tl.tensor,
-    T: tl.constexpr,
-    ACC: tl.constexpr,
-) -> tl.tuple:
-    """One walk along a row. The compiler drops the work for the results that go unused.
+def vector_of(column: tl.tensor, T: tl.constexpr) -> tl.tensor:
+    """The first column of the whole vector that holds this one; negative if there is none."""
+    inside = (column >= 0) & (column < T.width // T.piece * T.piece)
+    return tl.where(inside, column // T.piece * T.piece, -T.piece)
 
-    Returns the greatest uncapped score, the first column of the first vector that holds it, the
-    greatest score, the sums of `_rebased` without the column `left_out`, and the sum of all scores.
-    """
-    BODY: tl.constexpr = T.width // T.piece * T.piece
-    # The vector that holds `left_out` is taken apart, so that the loop tests no single column.
-    apart = tl.where((left_out >= 0) & (left_out < BODY), left_out // T.piece * T.piece, -T.piece)
-    lanes = _empty_lanes(T.rows, ACC)
-    for start in tl.range(0, tl.where(kept, BODY, 0), T.rows * T.piece, num_stages=T.stages):
-        fetch_ahead(source, start, 1, BODY, T)
-        first = start + tl.arange(0, T.rows) * T.piece
-        seen = ((first < BODY) & (first != apart))[:, None]
-        at = body_columns(start, T)
-        lanes = _accumulate(lanes, source, at, first, seen, None, logit_scale, softcap)
-    first = tl.where(tl.arange(0, 2) == 0, apart, BODY)
+
+@triton.jit
+def body_vectors(start: tl.tensor, apart: tl.tensor, T: tl.constexpr) -> tl.tuple:
+    """One step's first columns, columns and mask, without the vector that begins at `apart`."""
+    first = start + tl.arange(0, T.rows) * T.piece
+    seen = (first < T.width // T.piece * T.piece) & (first != apart)
+    return first, body_columns(start, T), seen[:, None]
+
+
+@triton.jit
+def edge_vectors(apart: tl.tensor, kept: tl.tensor, T: tl.constexpr) -> tl.tuple:
+    """The same for the two vectors that the steps leave: that one, and the incomplete last one."""
+    first = tl.where(tl.arange(0, 2) == 0, apart, T.width // T.piece * T.piece)
     at = first[:, None] + tl.arange(0, T.piece)[None, :]
-    seen = kept & (at >= 0) & (at < T.width)
-    edges = _accumulate(
-        _empty_lanes(2, ACC), source, at, first, seen, at != left_out, logit_scale, softcap
-    )
+    return first, at, kept & (at >= 0) & (at < T.width)
 
+
+@triton.jit
+def merged(lanes: tl.tuple, edges: tl.tuple, softcap: tl.tensor, T: tl.constexpr) -> tl.tuple:
+    """The values of `empty_lanes` for the whole row. Of equal peaks, the first wins."""
     peak = tl.maximum(tl.max(lanes[0]), tl.max(edges[0]))
     peak_at = tl.minimum(
         tl.min(tl.where(lanes[0] == peak, lanes[1], T.width)),
@@ -192,3 +192,26 @@ def softmax_sums(
         tl.sum(body[2]) + tl.sum(rest[2]),
     )
     return peak, peak_at, top, sums, tl.sum(lanes[4]) + tl.sum(edges[4])
+
+
+@triton.jit
+def softmax_sums(
+    source: tl.tensor,
+    kept: tl.tensor,
+    left_out: tl.tensor,
+    logit_scale: tl.tensor,
+    softcap: tl.tensor,
+    T: tl.constexpr,
+    ACC: tl.constexpr,
+) -> tl.tuple:
+    """`merged` after one walk along a row. The sums of `_rebased` lack the column `left_out`."""
+    BODY: tl.constexpr = T.width // T.piece * T.piece
+    # That column's vector is taken apart, so that the loop tests no single column.
+    apart, lanes = vector_of(left_out, T), empty_lanes(T.rows, ACC)
+    for start in tl.range(0, tl.where(kept, BODY, 0), T.rows * T.piece, num_stages=T.stages):
+        fetch_ahead(source, start, 1, BODY, T)
+        vectors = body_vectors(start, apart, T)
+        lanes = accumulate(lanes, source, vectors, None, logit_scale, softcap)[0]
+    rest = edge_vectors(apart, kept, T)
+    edges = accumulate(empty_lanes(2, ACC), source, rest, rest[1] != left_out, logit_scale, softcap)
+    return merged(lanes, edges[0], softcap, T)

@@ -20,27 +20,44 @@ def _in_buffer(profile: DeviceProfile, width: int, values: int) -> Tiling:
     return buffered.tile(profile, values, width, piece, piece, max(lanes, 2))
 
 
-@cache
-def logit_rows(
-    profile: DeviceProfile,
-    width: int,
-    itemsize: int,
-    twice: bool,
-    values: int = CROSS_ENTROPY_VALUES,
+def _lanes(
+    profile: DeviceProfile, width: int, itemsize: int, most: int, per_thread: int, fetches: bool
 ) -> Tiling:
-    """A program walks one row, as `rows` vectors of `piece` logits at a time.
-
-    A row that is walked twice gets a whole core, so that more of it is in cache the second time.
-    """
-    if profile.buffer_bytes:
-        return _in_buffer(profile, width, values)
+    """A program walks one row, as `rows` vectors of `piece` logits at a time."""
     vector = VECTOR_BYTES // itemsize
-    lanes = min(next_power_of_2(ceil_div(width, vector)), 2048 if twice else 1024)
-    prefetch = twice and profile.bulk_prefetch and width > 3 * lanes * vector
-    return Tiling(profile, width, vector, lanes, warps_for(lanes // 2, profile), prefetch=prefetch)
+    lanes = min(next_power_of_2(ceil_div(width, vector)), most)
+    prefetch = fetches and profile.bulk_prefetch and width > 3 * lanes * vector
+    warps = warps_for(lanes // per_thread, profile)
+    return Tiling(profile, width, vector, lanes, warps, prefetch=prefetch)
 
 
 @cache
-def divergence_rows(profile: DeviceProfile, width: int, itemsize: int, again: bool) -> Tiling:
-    """As `logit_rows`, for a row of each side."""
-    return logit_rows(profile, width, itemsize, again, DIVERGENCE_VALUES)
+def logit_rows(profile: DeviceProfile, width: int, itemsize: int, twice: bool) -> Tiling:
+    """A row that is walked twice gets a whole core, so more of it is in cache the second time."""
+    if profile.buffer_bytes:
+        return _in_buffer(profile, width, CROSS_ENTROPY_VALUES)
+    return _lanes(profile, width, itemsize, 2048 if twice else 1024, 2, twice)
+
+
+@cache
+def log_prob_rows(
+    profile: DeviceProfile, width: int, itemsize: int, walks: int, writes: bool
+) -> Tiling:
+    """A lane's sums take many registers, so a single walk does best in small programs."""
+    if profile.buffer_bytes:
+        return _in_buffer(profile, width, LOG_PROB_VALUES)
+    return _lanes(
+        profile,
+        width,
+        itemsize,
+        2048 if walks > 1 else 512,
+        1 if writes and walks == 1 else 2,
+        True,
+    )
+
+
+@cache
+def divergence_rows(profile: DeviceProfile, width: int, itemsize: int) -> Tiling:
+    if profile.buffer_bytes:
+        return _in_buffer(profile, width, DIVERGENCE_VALUES)
+    return _lanes(profile, width, itemsize, 512, 1, True)

@@ -23,15 +23,14 @@ def log1p(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def log(x: tl.tensor, APPROXIMATE: tl.constexpr) -> tl.tensor:
+def log2(x: tl.tensor, APPROXIMATE: tl.constexpr) -> tl.tensor:
     """APPROXIMATE takes NVIDIA's one instruction, in place of 25, for an error of 2**-22."""
     if APPROXIMATE:
-        log2 = tl.inline_asm_elementwise(
+        return tl.inline_asm_elementwise(
             "lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], dtype=tl.float32, is_pure=True, pack=1
         )
-        return log2 * (1.0 / LOG2_E)
     else:
-        return tl.log(x)
+        return tl.log2(x)
 
 
 @triton.jit

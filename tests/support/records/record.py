@@ -71,6 +71,8 @@ class OpRecord:
     ahead_of_time: tuple[dict, ...] = ()
     # Options that fill a tile and make each kernel keep the most values live.
     full_tiles: tuple[dict, ...] = (dict(width=4096),)
+    # The inputs that get gradients in each run of those samples. None stands for all.
+    trained: tuple[list[str] | None, ...] = (None,)
 
     # Each token gives one row of `width` values in the results, whatever the leading dimensions.
     rowwise: bool = True
