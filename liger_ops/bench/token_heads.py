@@ -72,6 +72,10 @@ def _divergence(x: Tensor, weight: Tensor, *teacher: Tensor) -> tuple[Tensor]:
     return (terms.sum(-1).mean(),)
 
 
+def _our_divergence(x: Tensor, weight: Tensor, *teacher: Tensor) -> tuple[Tensor]:
+    return (liger_ops.fused_linear_divergence(x, weight, teacher[0], teacher[1], beta=_BETA),)
+
+
 def _trl_log_probs(x: Tensor, weight: Tensor, target: Tensor) -> Sequence[Tensor]:
     from trl.kernels.chunked_logprob import ChunkedLogProbFunction
     from trl.trainer.utils import _CHUNKED_LOGPROB_CHUNK_SIZE
@@ -101,7 +105,7 @@ def _liger_divergence(chunked: bool, *heads: Tensor) -> tuple[Tensor]:
 def heads(kind: Kind, shape: Shape, peers: bool = True) -> dict[str, Head]:
     found: dict[str, Head] = {}
     if kind.distils:
-        found[OURS] = lambda *args: (liger_ops.fused_linear_divergence(*args, beta=_BETA),)
+        found[OURS] = _our_divergence
     else:
         logits_bytes = 2 * shape.tokens * shape.vocabulary
         # The trained case must not hold the logits, and at the smallest shape 1 GiB would.

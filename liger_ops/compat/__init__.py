@@ -7,6 +7,20 @@ accepted and ignored. A `Liger*Function` has only `apply`: the ops bring their o
 from typing import TYPE_CHECKING, Any
 
 from .cross_entropy import LigerCrossEntropyFunction, LigerCrossEntropyLoss, liger_cross_entropy
+from .divergence import (
+    LigerFusedLinearJSD,
+    LigerFusedLinearJSDFunction,
+    LigerFusedLinearKLDivFunction,
+    LigerFusedLinearKLDivLoss,
+    LigerJSD,
+    LigerJSDFunction,
+    LigerKLDIVLoss,
+    LigerKLDivLossFunction,
+    liger_fused_linear_jsd,
+    liger_fused_linear_kl_div,
+    liger_jsd,
+    liger_kl_div,
+)
 from .embedding import LigerEmbedding, LigerEmbeddingFunction
 from .gated import (
     LigerBlockSparseTop2MLP,
@@ -84,10 +98,18 @@ __all__ = [
     "LigerFusedAddRMSNormFunction",
     "LigerFusedLinearCrossEntropyFunction",
     "LigerFusedLinearCrossEntropyLoss",
+    "LigerFusedLinearJSD",
+    "LigerFusedLinearJSDFunction",
+    "LigerFusedLinearKLDivFunction",
+    "LigerFusedLinearKLDivLoss",
     "LigerGEGLUMLP",
     "LigerGEGLUMLPForGemma4",
     "LigerGELUMulFunction",
     "LigerHunyuanV1SwiGLUMLP",
+    "LigerJSD",
+    "LigerJSDFunction",
+    "LigerKLDIVLoss",
+    "LigerKLDivLossFunction",
     "LigerLayerNorm",
     "LigerLayerNormFunction",
     "LigerLlama4RopeFunction",
@@ -117,7 +139,11 @@ __all__ = [
     "liger_cross_entropy",
     "liger_fused_add_rms_norm",
     "liger_fused_linear_cross_entropy",
+    "liger_fused_linear_jsd",
+    "liger_fused_linear_kl_div",
     "liger_geglu",
+    "liger_jsd",
+    "liger_kl_div",
     "liger_layer_norm",
     "liger_llama4_text_rotary_pos_emb",
     "liger_llama4_vision_rotary_pos_emb",

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch_library_defs.losses.cross_entropy import loss_and_lse
 
 from .. import functional as ops
-from .options import unsupported
+from .options import check_legacy_reduction
 from .reports import CrossEntropyOutput, Request, Results, loss_or_output, reports
 
 
@@ -71,11 +71,7 @@ def liger_cross_entropy(
     loss_dtype: torch.dtype | None = None,
     in_place: bool = False,
 ) -> Tensor | CrossEntropyOutput:
-    # liger-kernel ignores these two and PyTorch obeys them, so only agreement has one meaning.
-    if reduce is not None and reduce == (reduction == "none"):
-        unsupported("reduce", reduce, f"it contradicts reduction={reduction!r}")
-    if size_average is not None and reduction == ("sum" if size_average else "mean"):
-        unsupported("size_average", size_average, f"it contradicts reduction={reduction!r}")
+    check_legacy_reduction(size_average, reduce, reduction)
     options = (ignore_index, lse_square_scale, label_smoothing, reduction, softcap)
     request = (return_z_loss, return_token_accuracy, return_predicted_tokens)
     return loss_or_output(

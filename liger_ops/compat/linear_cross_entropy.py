@@ -14,7 +14,7 @@ from torch_library_defs.losses.reduction import reduce_rows
 
 from .. import functional as ops
 from .cross_entropy import LossModule, flat_target
-from .options import require_triton, unsupported
+from .options import check_accum_dtype, require_triton
 from .reports import CrossEntropyOutput, Request, Results, loss_or_output, reports
 
 
@@ -73,8 +73,7 @@ class LigerFusedLinearCrossEntropyFunction:
         chunk_mem_const: int = 1,
     ) -> Results:
         require_triton(ce_impl=ce_impl, ce_mode=ce_mode)
-        if accum_dtype is torch.float64 and weight.dtype is not torch.float64:
-            unsupported("accum_dtype", accum_dtype, "only float64 inputs are summed in it")
+        check_accum_dtype(accum_dtype, weight)
         request = Request(return_z_loss, return_token_accuracy, return_predicted_tokens)
         target = flat_target(target, _input)
         bias = None if bias is None else bias.to(weight.dtype)

@@ -24,7 +24,8 @@ pytest.importorskip("liger_kernel")
 MODULES = (
     *("functional", "rms_norm", "layer_norm", "poly_norm", "fused_add_rms_norm", "rope"),
     *("llama4_rope", "qwen2vl_mrope", "swiglu", "geglu", "experimental.embedding", "tvd"),
-    *("cross_entropy", "fused_linear_cross_entropy"),
+    *("cross_entropy", "fused_linear_cross_entropy", "kl_div", "jsd", "fused_linear_jsd"),
+    "fused_linear_kl_div",
 )
 # liger-kernel gives these no gradient.
 CONSTANT = {"cos", "sin", "freqs_cis", "ce_weight"}

@@ -5,7 +5,7 @@ import torch
 from torch.distributed.tensor import Partial, Shard
 
 from tests.distributed.sharded_checks import assert_close, compare, distribute, mesh_of, sample
-from tests.support.checks import floating
+from tests.support.checks import as_tuple, floating, run
 from tests.support.op_table import OP
 from torch_library_defs.losses.linear_cross_entropy import loss_lse_and_predictions
 
@@ -83,3 +83,56 @@ def check_memory():
 
 def test_vocabulary_keeps_to_the_memory_budget(two):
     two.run(check_memory)
+
+
+LOG_PROBS, DIVERGENCE = OP["fused_linear_log_probs"], OP["fused_linear_divergence"]
+
+
+def check_token_losses_by_vocabulary():
+    """Each exchanges a few numbers for each of the 15 tokens, three times, and nothing else."""
+    for op, sizes in ((LOG_PROBS, (2, 5, 1)), (DIVERGENCE, (2, 2, 3))):
+        for index in range(5):
+            found, sent = compare(op, sample(op, index), ["vocabulary"])
+            assert sent == [("all_reduce", 15 * size) for size in sizes]
+            assert found["gradient of weight"].placements == (Shard(0),)
+        compare(op, sample(op, width=1), ["vocabulary"])
+        compare(op, sample(op), ["vocabulary"], wanted=["x"])
+
+
+def sharded_values(op, arguments):
+    """The first result, and the gradient of its sum for x."""
+    placed = distribute(op, arguments, ["vocabulary"], mesh_of())
+    x = placed["x"].requires_grad_()
+    value = as_tuple(op.function(**placed))[0]
+    value.sum().backward()
+    return value.full_tensor(), x.grad.full_tensor()
+
+
+def check_token_losses_at_the_extremes():
+    def first(**arguments):
+        return as_tuple(op.function(**arguments))[0].sum()
+
+    for op, options in (
+        (LOG_PROBS, {}),
+        *((DIVERGENCE, {"beta": beta}) for beta in (0.0, 0.5, 1.0)),
+    ):
+        arguments = sample(op, dtype=torch.float32, **options)
+        for name in {"bias", "teacher_bias"} & arguments.keys():
+            arguments[name][20:] = -torch.inf  # All of the second rank's classes.
+        arguments["target"].clamp_(max=0)
+        if op is LOG_PROBS:
+            arguments["bias"][0] = 40  # The target is near-certain.
+        value, gradient = sharded_values(op, arguments)
+        expected = run(first, arguments, [torch.ones(())], ["x"])
+        torch.testing.assert_close(value.sum(), expected["result 0"], rtol=1e-4, atol=0)
+        size = expected["gradient of x"].abs().max()
+        torch.testing.assert_close(gradient / size, expected["gradient of x"] / size)
+    same = sample(DIVERGENCE, dtype=torch.float32)
+    same |= {f"teacher_{name}": same[name] for name in ("x", "weight", "bias")}
+    assert not any(each.any() for each in sharded_values(DIVERGENCE, same))
+
+
+@pytest.mark.parametrize("kernels", [False, True], ids=["reference", "kernels"])
+def test_token_losses_with_a_sharded_vocabulary(kernels, two):
+    two.run(check_token_losses_by_vocabulary, kernels=kernels)
+    two.run(check_token_losses_at_the_extremes, kernels=kernels)

@@ -75,6 +75,8 @@ def make_trainer(kind, folder, lora=False, family="llama", cls=None, model=None,
         extra["reward_funcs"] = _reward
     if kind == "Distillation":
         extra["teacher_model"] = build("qwen3")
+    elif kind == "DPO" and not lora:
+        extra["ref_model"] = build(family)
     elif kind != "SFT" and not lora:
         # These trainers load their reference model from where the model came from.
         model.save_pretrained(folder / "model")
@@ -97,7 +99,7 @@ def make_trainer(kind, folder, lora=False, family="llama", cls=None, model=None,
 
 class Run(NamedTuple):
     logs: list[dict]
-    # The change of each trained weight.
+    # The change of each trained weight, unless ZeRO-3 has emptied it.
     updates: dict[str, torch.Tensor]
     generated: list[list]
     ops: set[str]
@@ -125,7 +127,9 @@ def run(trainer, evaluate=True):
         {name: value for name, value in log.items() if not any(w in name for w in _UNSTEADY)}
         for log in trainer.state.log_history
     ]
-    updates = {name: p.detach() - before[name].to(p.device) for name, p in trained.items()}
+    updates = {
+        name: p.detach() - before[name].to(p.device) for name, p in trained.items() if p.numel()
+    }
     ours = [str(each.message) for each in caught if str(each.message).startswith("patch")]
     return Run(logs, updates, generated, ops, ours)
 

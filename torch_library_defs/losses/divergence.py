@@ -114,12 +114,12 @@ def reduce(call: Any, divergences: Tensor, reduction: str, total: Tensor | None 
     """`total` is their sum, if an early op has made it. A mean over no kept token is 0."""
     if reduction == "none":
         return divergences
-    total = divergences.sum() if total is None else total
+    loss: Any = divergences.sum() if total is None else total
     if reduction == "mean" and call.target is None:
-        total = total / torch.sym_max(divergences.numel(), 1)
+        loss = loss / torch.sym_max(divergences.numel(), 1)
     elif reduction == "mean":
-        total = total * total_scales(_MEAN, call.target, None, call.ignore_index, total.dtype)[0]
-    return replicated(total) if is_sharded(total) else total
+        loss = loss * total_scales(_MEAN, call.target, None, call.ignore_index, loss.dtype)[0]
+    return replicated(loss) if is_sharded(loss) else loss
 
 
 def _check(call: LogitsCall) -> None:

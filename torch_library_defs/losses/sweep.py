@@ -18,7 +18,7 @@ weight's gradient is then written once, and it is the gradient of x that is summ
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,8 +43,6 @@ _LEAST_SPARE = 8
 # Tracing would guard on a size that might be 0 or 1, so their buffer has this many more elements.
 _SLACK = 2
 
-_Rows = TypeVar("_Rows", bound=tuple[Any, ...])
-
 
 class Block(NamedTuple):
     """The logits of some tokens, for the classes from `first_class` on. The next overwrites it."""
@@ -56,7 +54,7 @@ class Block(NamedTuple):
     gradient: Tensor
 
 
-def rows_of(block: Block, rows: _Rows) -> _Rows:
+def rows_of(block: Block, rows: Any) -> Any:
     """The block's part of a record of tensors that each have a row for every token."""
     return type(rows)(*(None if part is None else part[block.tokens] for part in rows))
 

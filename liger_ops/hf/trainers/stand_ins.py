@@ -178,8 +178,9 @@ class Divergence(StandIn):
         teacher_logit_scale: float,
         teacher_final_logit_softcapping: float | None,
     ) -> Any:
-        from trl.trainer.utils import maybe_gather_lm_head_ctx as gathered
+        from trl.trainer.utils import maybe_gather_lm_head_ctx
 
+        gathered: Any = maybe_gather_lm_head_ctx
         student = (student_hidden, student_weight, student_bias)
         teacher = (teacher_hidden, teacher_weight, teacher_bias)
         if reason := fallback.unsupported(*student, *teacher):
