@@ -187,7 +187,8 @@ def measure(probe: Probe) -> Iterator[Record]:
         for shape in SHAPES:
             gc.collect()
             torch.cuda.empty_cache()
-            yield measure_case(kind, shape, probe)
+            # liger-kernel's divergences take long to compile, so only one shape has those peers.
+            yield measure_case(kind, shape, probe, peers=not kind.distils or shape is SHAPES[0])
 
 
 def rows(cases: list[Record]) -> Rows:

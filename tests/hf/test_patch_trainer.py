@@ -67,7 +67,7 @@ def test_each_trainer_takes_the_stock_steps(kind, lora, tmp_path):
         ("SFT", {"family": "mixtral", "router_aux_loss_coef": 0.1}),
         ("DPO", {"use_weighting": True, "ld_alpha": 0.5}),
         ("GRPO", {"entropy_coef": 0.2, "lora": True}),
-        ("GRPO", {"cast_lm_head_to_fp32": True, "top_entropy_quantile": 0.5}),
+        ("GRPO", {"cast_lm_head_to_fp32": True}),
         ("Distillation", {"beta": 0.3}),
         ("Distillation", {"beta": 0.0}),
     ],

@@ -59,14 +59,8 @@ def make_trainer(kind, folder, lora=False, family="llama", cls=None, model=None,
     import peft
     import trl
 
-    # Plain SGD shows a gradient's size in the weights, which Adam would hide.
-    settings = {
-        "optim": "sgd",
-        "learning_rate": 0.3,
-        "bf16": False,
-        "max_steps": 2,
-        "max_grad_norm": 0,
-    }
+    # Adam would magnify the rounding of tiny gradients. A gradient's size is in the logs.
+    settings = {"optim": "sgd", "learning_rate": 0.1, "bf16": False, "max_steps": 2}
     model, extra = model or build(family), {}
     if kind in ("GRPO", "RLOO", "Distillation"):
         settings.update(max_completion_length=6, temperature=0.9)

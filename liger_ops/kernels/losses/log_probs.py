@@ -149,9 +149,7 @@ def _store_statistics(
     ACC: tl.constexpr = stats.dtype.element_ty
     peak, _, top, sums, plain_sum = row
     others, weighted, squares = sums
-    # A fused multiply-add may leave a leading target's gap a little off 0.
-    gap = tl.where(score == top, 0.0, score - top)
-    gap = tl.where(score == -INFINITY, -INFINITY, gap)
+    gap = score - finite_or_zero(top)
     own = exp(gap)
     # The total is at least 1, except where a shard of the classes is masked whole.
     excess = others + (own - 1.0)

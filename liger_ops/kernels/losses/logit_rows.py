@@ -32,6 +32,13 @@ def as_logit_rows(logits: Any) -> Operand | None:
 
 
 @triton.jit
+def _rounded_product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    # The compiler fuses a plain product into some later sums and not others. The greatest score
+    # would then not be exactly 0 from the top.
+    return tl.fma(a, b, tl.full((), 0.0, a.dtype))
+
+
+@triton.jit
 def scores(
     logits: tl.tensor, logit_scale: tl.tensor, softcap: tl.tensor, ACC: tl.constexpr
 ) -> tl.tuple:
@@ -39,11 +46,11 @@ def scores(
     z, slope = logits.to(ACC), tl.full((), 1.0, ACC)
     if logit_scale is not None:
         slope = tl.full((), logit_scale, ACC)
-        z *= slope
+        z = _rounded_product(z, slope)
     if softcap is not None:
         cap = tl.full((), softcap, ACC)
         tanh, tanh_slope = tanh_and_slope(z * (1.0 / cap))
-        return cap * tanh, slope * tanh_slope
+        return _rounded_product(tanh, cap), slope * tanh_slope
     else:
         return z, slope
 
