@@ -139,7 +139,26 @@ def test_a_subclass_that_reads_the_logits_gets_them(tmp_path):
             outputs = model(**inputs)
             return outputs.loss + 0.01 * outputs.logits.logsumexp(-1).square().mean()
 
-    compare("SFT", tmp_path, cls=WithZLoss)
+    report, _ = compare("SFT", tmp_path, cls=WithZLoss)
+    assert "compute_loss of its own" in heads(report.left)["model"]
+
+
+def test_a_model_that_has_had_other_trainers(tmp_path):
+    model = make_trainer("SFT", tmp_path).model
+    trainer = make_trainer("SFT", tmp_path, model=model, gradient_checkpointing=False)
+    assert liger_ops.patch_trainer(trainer).left == ()
+    _, tokens, inputs = loss_of_a_batch(trainer)
+    assert tokens == {inputs["attention_mask"].sum().item()}
+    trainer = plain_trainer(tmp_path, model=make_trainer("SFT", tmp_path).model)
+    assert heads(liger_ops.patch_trainer(trainer).replaced)["model"].startswith(FUSED_LOSS)
+    assert FUSED_LOSS in run(trainer).ops
+
+
+def test_the_head_of_trl_can_stay_and_the_padding_go(tmp_path):
+    trainer = make_trainer("SFT", tmp_path, gradient_checkpointing=False)
+    liger_ops.patch_trainer(trainer, loss_head=False, unpad="always")
+    calls, tokens, inputs = loss_of_a_batch(trainer)
+    assert (calls, tokens) == ([], {inputs["attention_mask"].sum().item()})
 
 
 def test_label_smoothing_is_reported(tmp_path):
@@ -173,13 +192,13 @@ def test_a_head_of_trl_that_computes_something_else_still_runs(when, tmp_path, m
 
 
 def test_a_distillation_loss_of_ones_own_is_left(tmp_path):
-    class Doubled(trl.DistillationTrainer):
-        def _compute_loss(self, *args):
-            loss, *others = super()._compute_loss(*args)
-            return 2 * loss, *others
+    class Mixed(trl.DistillationTrainer):
+        def compute_loss(self, model, inputs, **options):
+            logits = model(inputs["prompt_ids"], labels=inputs["prompt_ids"]).logits
+            return super().compute_loss(model, inputs, **options) + logits.square().mean()
 
-    report, actual = compare("Distillation", tmp_path, cls=Doubled)
-    assert heads(report.left) == {"model": "Doubled has a _compute_loss of its own"}
+    report, actual = compare("Distillation", tmp_path, cls=Mixed)
+    assert heads(report.left) == {"model": "Mixed has a compute_loss of its own"}
     assert DIVERGENCE not in actual.ops and actual.warnings == []
 
 
@@ -204,13 +223,13 @@ def test_a_compiled_trainer(tmp_path):
     torch.testing.assert_close(trainer.model.state_dict(), expected.model.state_dict())
 
 
-def plain_trainer(folder, cls=transformers.Trainer, **extra):
+def plain_trainer(folder, cls=transformers.Trainer, model=None):
     rows = [{"input_ids": [*range(3, end)], "labels": [*range(3, end)]} for end in (9, 12, 6, 15)]
     arguments = transformers.TrainingArguments(
         **training_settings(folder, optim="sgd", learning_rate=0.3)
     )
     collator = transformers.DataCollatorForSeq2Seq(tiny_tokenizer())
-    return cls(build("llama"), arguments, collator, rows, rows, **extra)
+    return cls(model or build("llama"), arguments, collator, rows, rows)
 
 
 def test_the_trainer_of_transformers_evaluates_without_logits(tmp_path):
@@ -238,6 +257,23 @@ def test_a_compute_loss_of_ones_own_keeps_the_logits_unless_told(tmp_path):
         report = liger_ops.patch_trainer(trainer, **options)
         assert (FUSED_LOSS in run(trainer, evaluate=False).ops) == (trainer.logits is None) == fused
         assert bool(heads(report.left)) != fused
+
+
+def test_steps_of_ones_own_get_the_logits(tmp_path):
+    class OwnEvaluation(transformers.Trainer):
+        def prediction_step(self, model, inputs, *args, **kwargs):
+            loss, logits, _ = super().prediction_step(model, inputs, False)
+            return loss + logits.mean(), None, None
+
+    class OwnTraining(transformers.Trainer):
+        def training_step(self, model, inputs, *args):
+            assert self.compute_loss(model.train(), inputs, True)[1].logits is not None
+            return super().training_step(model, inputs, *args)
+
+    for cls, fused in ((OwnEvaluation, True), (OwnTraining, False)):
+        trainer = plain_trainer(tmp_path, cls)
+        assert bool(heads(liger_ops.patch_trainer(trainer).left)) != fused
+        assert (FUSED_LOSS in run(trainer).ops) == fused
 
 
 def test_bad_arguments_raise_and_change_nothing(tmp_path):

@@ -145,6 +145,21 @@ def test_one_pass_over_logits_of_any_spread(scale, softcap, dtype, kernels, devi
     check(LOG_PROBS, arguments, wanted=["x"], function=function, formula=formula)
 
 
+@pytest.mark.parametrize("beta", [None, 0.0, 0.5, 1.0])
+def test_a_gradient_that_is_differentiable_where_one_class_has_all_the_mass(beta, reference):
+    """This takes autograd through the reference, whose sum of exponentials is then exactly 1."""
+    x = torch.tensor([[20.0, 0, -1]] * 2, requires_grad=True)
+    if beta is None:
+        log_probs, entropy, _ = liger_ops.fused_linear_log_probs(
+            x, torch.eye(3), torch.tensor([0, 1])
+        )
+        loss = (log_probs + entropy).sum()
+    else:
+        loss = liger_ops.divergence(x, torch.tensor([[0.0, 1, 2], [30, 0, 0]]), beta=beta)
+    plain = torch.autograd.grad(loss, x, retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(loss, x, create_graph=True), plain)
+
+
 @pytest.mark.parametrize("softcap", [None, 0.01])
 @pytest.mark.parametrize("classes", [5, 20003])
 def test_the_first_of_equally_likely_classes_is_predicted(classes, softcap, backend, device):

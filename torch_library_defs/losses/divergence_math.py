@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..core.precision import compute_dtype
-from .scores import Scaling, entropy
+from .scores import Scaling, at_least, entropy
 
 # The exponential of this is 0 even in float64, so lower log-probabilities may be raised to it.
 LOG_FLOOR = -1e4
@@ -85,7 +85,7 @@ def _normalizer(scores: Tensor, normalize: bool) -> tuple[Tensor, Tensor]:
         return torch.zeros_like(top), torch.zeros_like(top)
     # A shard of the vocabulary may be masked whole.
     total = (scores - top.nan_to_num(nan=torch.nan, neginf=0.0)[..., None]).exp().sum(-1)
-    return top, total.clamp(min=1).log()
+    return top, at_least(total, 1).log()
 
 
 def _log_probs(scores: Tensor, top: Tensor, log_total: Tensor) -> Tensor:

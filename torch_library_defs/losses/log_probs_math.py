@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .labels import kept_rows
-from .scores import Scaling, entropy
+from .scores import Scaling, at_least, entropy
 
 
 class TokenStats(NamedTuple):
@@ -69,7 +69,7 @@ def statistics(logits: Tensor, target: Tensor, options: TokenOptions) -> tuple[T
     gap = torch.where(leads, 0, score - pivot)
     gaps = torch.where(is_target, gap[..., None], z - pivot[..., None])
     others = torch.where(is_target, 0, gaps.exp()).sum(-1)
-    log_total = torch.where(leads, others, (others + gap.exp() - 1).clamp(min=0)).log1p()
+    log_total = torch.where(leads, others, at_least(others + gap.exp() - 1, 0)).log1p()
     log_probs = gaps - log_total[..., None]
     moments = (torch.zeros_like(top),) * 2
     if options.moments:

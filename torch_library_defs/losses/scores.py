@@ -48,6 +48,11 @@ def check_softcap(name: str, softcap: float | None) -> None:
     check_divisor(name, softcap, ", or None")
 
 
+def at_least(values: Tensor, bound: float) -> Tensor:
+    """In torch 2.14, `clamp` would drop the gradient of a value that equals the bound."""
+    return torch.where(values < bound, bound, values)
+
+
 def entropy(log_probs: Tensor) -> Tensor:
     probs = log_probs.exp()
     return -(probs * torch.where(probs == 0, 0, log_probs)).sum(-1)

@@ -11,14 +11,13 @@ from torch import Tensor, nn
 
 from torch_library_defs.losses.linear import DEFAULT_MEMORY_BUDGET
 
-from ..engine import bindings, probe
-from ..engine.class_swap import wrappers
+from ..engine import probe
 from .scoring import probe_parameter, request_for
-from .stand_ins import Divergence, compacts, with_globals
+from .stand_ins import Divergence, compacts, is_from, with_globals
 
 _MODULE = "trl.trainer.distillation_trainer"
 _LOSS = "_chunked_divergence_loss"
-METHODS = ("_compute_loss", "_get_last_hidden_state")
+_METHODS = ("compute_loss", "_compute_loss", "_get_last_hidden_state")
 
 
 def is_distillation(trainer: Any) -> bool:
@@ -37,11 +36,11 @@ def _our_loss(namespace: dict[str, Any], head: Divergence) -> Callable[..., Any]
 
 def why_not_equivalent(trainer: Any) -> str:
     """Runs TRL's loss on a sample, as it is and with our head."""
-    methods = [getattr(trainer, name, None) for name in METHODS]
+    methods = [getattr(trainer, name, None) for name in _METHODS]
     if None in methods:
         return "this release of TRL distils in a way that is not recognised"
-    for name, method in zip(METHODS, methods, strict=True):
-        if not all(bindings.module_of(each).startswith("trl.") for each in wrappers(method)):
+    for name, method in zip(_METHODS, methods, strict=True):
+        if not is_from(method, _MODULE, "trl.extras."):
             return f"{type(trainer).__name__} has a {name} of its own"
     namespace = trainer._compute_loss.__func__.__globals__
     needed = {_LOSS, Divergence.NAME, "_use_triton"}

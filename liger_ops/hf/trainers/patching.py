@@ -1,6 +1,5 @@
 """`patch_trainer` and `unpatch_trainer`: which of a trainer's models get what, and the report."""
 
-import contextlib
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
@@ -18,11 +17,14 @@ from ..patching import patch, unpatch
 from ..report import Entry, PatchReport
 from ..rules.lm_head.runtime import TAKES_SKIP_LOGITS
 from . import distillation, scoring
-from .stand_ins import LogProbs
+from .stand_ins import LogProbs, is_from
 
 # The trainer's attribute that holds the steps which undo its patch.
 _UNDO = "_liger_undo"
 _HEAD = "loss_head"
+# The modules of the trainers that score tokens with TRL's head, and of all the code that we know.
+_SCORING = tuple(f"trl.trainer.{name}_trainer" for name in ("sft", "dpo", "kto", "grpo", "rloo"))
+_KNOWN = ("transformers.trainer", "trl.extras.profiling", *_SCORING)
 
 
 def _check_trainer(function: str, trainer: Any) -> None:
@@ -52,10 +54,15 @@ def _language_model(model: Any) -> nn.Module:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def _why_logits_are_read(trainer: Any) -> str:
-    """For a trainer that has no head of TRL's."""
-    if bindings.module_of(trainer.compute_loss) != "transformers.trainer":
-        return f"{type(trainer).__name__} has a compute_loss of its own, which may read the logits"
+def _has_own(trainer: Any, *names: str) -> str:
+    """Names a method that is neither transformers' nor that of a TRL trainer which we know."""
+    for name in names:
+        if not is_from(getattr(trainer, name), *_KNOWN):
+            return f"{type(trainer).__name__} has a {name} of its own, which may read the logits"
+    return ""
+
+
+def _why_loss_needs_logits(trainer: Any) -> str:
     if trainer.compute_loss_func is not None or trainer.label_smoother is not None:
         return "compute_loss_func and label_smoothing_factor need the logits"
     return ""
@@ -95,20 +102,14 @@ class _Patcher:
             self.undo.append(restore if name in attributes else partial(attributes.pop, name, None))
             attributes[name] = method
 
-    def patch_model(
-        self, name: str, model: nn.Module, own_head: bool, fused: Any = None, **changes: Any
-    ) -> set[str]:
-        """Returns the kinds that were replaced. Without `own_head`, the model's never runs."""
-
-        def exposed() -> Any:
-            inner = _language_model(model)
-            return contextlib.nullcontext() if fused is None else scoring.taken_off(inner, fused)
+    def patch_model(self, name: str, model: nn.Module, own_head: bool, **changes: Any) -> set[str]:
+        """Returns the kinds that were replaced. Without `own_head`, the model's is not reported."""
 
         def undo() -> None:
-            with exposed():
+            with scoring.taken_off(_language_model(model)):
                 unpatch(model)
 
-        with exposed():
+        with scoring.taken_off(_language_model(model)):
             report = patch(model, **{**self.options, **changes})
         self.undo.append(undo)
         for entries, found in ((self.replaced, report.replaced), (self.left, report.left)):
@@ -119,14 +120,22 @@ class _Patcher:
             )
         return {entry.kind for entry in report.replaced}
 
+    def why_logits_are_kept(self) -> str:
+        trusted = self.options.get("keep_logits") is False
+        own = "" if trusted else _has_own(self.trainer, "compute_loss", "training_step")
+        return _why_loss_needs_logits(self.trainer) or own
+
     def patch_for_own_loss(self, name: str, model: nn.Module) -> None:
-        reason = _why_logits_are_read(self.trainer)
-        if reason and self.options.get("keep_logits") is not False:
+        if reason := self.why_logits_are_kept():
             self.report_head(name, reason, is_replaced=False)
             self.patch_model(name, model, own_head=False, keep_logits=True)
             return
         kinds = self.patch_model(name, model, own_head=True)
-        if name == "model" and _HEAD in kinds and not reason:
+        step_module = bindings.module_of(self.trainer.prediction_step)
+        is_stock = step_module == "transformers.trainer" and not _has_own(
+            self.trainer, "compute_loss"
+        )
+        if name == "model" and _HEAD in kinds and is_stock:
             step = _loss_only_step(self.trainer.prediction_step, _language_model(model))
             self.set_methods({"prediction_step": step})
 
@@ -137,19 +146,20 @@ class _Patcher:
             self.report_head(name, reason, is_replaced=False)
             self.patch_model(name, model, own_head=False, loss_head=False)
             return
-        unpads = "unpad" in self.patch_model(name, model, own_head=False, fused=fused)
+        unpads = "unpad" in self.patch_model(name, model, own_head=False)
         is_sft = any(cls.__name__ == "SFTTrainer" for cls in type(trainer).__mro__)
         head = LogProbs(fused.__globals__, self.memory_budget, expects_sum=is_sft)
-        ours = scoring.with_our_head(fused, head, unpads)
+        keeps_logits = self.options.get("keep_logits") is not False
+        ours = scoring.with_our_head(fused, head, unpads, keeps_logits)
         scoring.replace_forward(inner, fused, ours)
         self.undo.append(partial(scoring.replace_forward, inner, ours, fused))
         if getattr(getattr(trainer, "vllm_generation", None), "return_sampling_mask", False):
-            self.report_head(name, "only TRL's head takes vLLM's sampling mask", is_replaced=False)
-        elif is_sft and (trainer.compute_loss_func or trainer.label_smoother):
-            detail = "compute_loss_func and label_smoothing_factor get the model's logits"
-            self.report_head(name, detail, is_replaced=False)
-        else:
-            self.report_head(name, "fused_linear_log_probs", is_replaced=True)
+            reason = "only TRL's head takes vLLM's sampling mask"
+        elif keeps_logits and (own := _has_own(trainer, "compute_loss")):
+            reason = f"{own}; only its calls of TRL's head get ours, and lose their padding"
+        elif is_sft:
+            reason = _why_loss_needs_logits(trainer)
+        self.report_head(name, reason or "fused_linear_log_probs", is_replaced=not reason)
 
     def patch_for_distillation(self, models: dict[str, nn.Module]) -> None:
         reason = distillation.why_not_equivalent(self.trainer)
@@ -167,9 +177,16 @@ class _Patcher:
         if distillation.is_distillation(self.trainer):
             self.patch_for_distillation(models)
         else:
+            # A model keeps TRL's forward after it has left the trainer that gave it one.
+            scores = any(cls.__module__ in _SCORING for cls in type(self.trainer).__mro__)
             for name, model in models.items():
-                if fused := scoring.find_forward(_language_model(model)):
+                if scores and (fused := scoring.find_forward(_language_model(model))):
                     self.patch_for_scoring(name, model, fused)
+                elif scores:
+                    self.report_head(
+                        name, "it lacks the forward that TRL 1.20 gives a model", False
+                    )
+                    self.patch_model(name, model, own_head=False, loss_head=False)
                 else:
                     self.patch_for_own_loss(name, model)
         return PatchReport(tuple(self.replaced), tuple(self.left))

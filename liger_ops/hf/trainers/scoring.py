@@ -25,26 +25,37 @@ _FORWARDS = ("forward", "_original_forward", "_old_forward")
 _OUTPUTS = ("log_probs", "entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 
 
+def _among_wrappers(forward: Any) -> Any:
+    found = (each for each in wrappers(forward) if bindings.module_of(each) == "trl.trainer.utils")
+    return next(found, None)
+
+
 def find_forward(model: nn.Module) -> Any:
     """TRL's function among the wrappers of this instance's `forward`, or None."""
-    found = (each for name in _FORWARDS for each in wrappers(vars(model).get(name)))
-    return next((each for each in found if bindings.module_of(each) == "trl.trainer.utils"), None)
+    return next(filter(None, (_among_wrappers(vars(model).get(name)) for name in _FORWARDS)), None)
 
 
-def _wrapped_cell(fused: Any) -> CellType:
-    return fused.__closure__[fused.__code__.co_freevars.index("original_forward")]
+def _innermost_cell(fused: Any) -> CellType | None:
+    """Where TRL holds the forward that it wrapped first. Each trainer of a model wraps it again."""
+    cell = None
+    while fused is not None and "original_forward" in fused.__code__.co_freevars:
+        cell = fused.__closure__[fused.__code__.co_freevars.index("original_forward")]
+        fused = _among_wrappers(cell.cell_contents)
+    return cell
 
 
 @contextlib.contextmanager
-def taken_off(model: nn.Module, fused: Any) -> Iterator[None]:
-    """Lets `patch` and `unpatch` see the forward that TRL has wrapped, and rebind that."""
-    attributes, cell = vars(model), _wrapped_cell(fused)
-    outer = {name: attributes.get(name) for name in _FORWARDS}
-    # A wrapper that came after TRL's holds that under its own name, and one that came before not.
-    outer = {k: v for k, v in outer.items() if any(each is fused for each in wrappers(v))}
-    for name in outer:
-        del attributes[name]
-    outer["forward"] = outer.get("forward", attributes.get("forward"))
+def taken_off(model: nn.Module) -> Iterator[None]:
+    """Lets `patch` and `unpatch` see the forward that TRL has wrapped, if any, and rebind that."""
+    attributes, cell = vars(model), _innermost_cell(find_forward(model))
+    if cell is None:
+        yield
+        return
+    # What a wrapper keeps holds TRL's function if it came later, and otherwise has to be rebound.
+    later = [
+        name for name in _FORWARDS if name == "forward" or _among_wrappers(attributes.get(name))
+    ]
+    outer = {name: attributes.pop(name) for name in later}
     attributes["forward"] = cell.cell_contents
     try:
         yield
@@ -86,15 +97,17 @@ def request_for(backbone: nn.Module, has_target: Tensor | None) -> dict[str, Out
     return request_keyword(backbone, request)
 
 
-def with_our_head(fused: Any, head: LogProbs, unpads: bool) -> Callable[..., Any]:
+def with_our_head(
+    fused: Any, head: LogProbs, unpads: bool = False, keeps_logits: bool = True
+) -> Callable[..., Any]:
+    """With `keeps_logits`, a call of the model in the ordinary way gets its logits."""
     names = {head.NAME: head, "_use_triton": compacts(fused.__globals__["_use_triton"])}
     scoring = with_globals(fused, **names)
 
     @functools.wraps(fused)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("fused_lm_head"):
-            # A trainer that calls the model in the ordinary way wants its logits.
-            if member(self, TAKES_SKIP_LOGITS):
+            if keeps_logits and member(self, TAKES_SKIP_LOGITS):
                 kwargs.setdefault("skip_logits", False)
             return fused(self, *args, **kwargs)
         if unpads:
@@ -139,7 +152,7 @@ def why_not_equivalent(fused: Any) -> str:
     unknown = "this release of TRL scores tokens in a way that is not recognised"
     if not {"add_fused_lm_head", "_use_triton", LogProbs.NAME} <= namespace.keys():
         return unknown
-    if "original_forward" not in fused.__code__.co_freevars:
+    if _innermost_cell(fused) is None:
         return unknown
     labels = torch.tensor(
         [[3, _IGNORED, 0, 5, 1, _IGNORED], [_IGNORED, 2, 2, _IGNORED, 6, 4]], device="cpu"
@@ -152,7 +165,7 @@ def why_not_equivalent(fused: Any) -> str:
         if ours:
             head = LogProbs(namespace, DEFAULT_MEMORY_BUDGET, expects_sum=False)
             assert forward.__code__ is fused.__code__ and head.knows_arguments()
-            forward = with_our_head(forward, head, unpads=False)
+            forward = with_our_head(forward, head)
             unread = ~scored_positions({"labels": labels})  # type: ignore[operator]
             hidden = hidden.masked_fill(unread[..., None], torch.nan)
         found = forward(stub, hidden, labels=labels, fused_lm_head=True)

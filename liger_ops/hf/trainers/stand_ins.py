@@ -14,9 +14,15 @@ from torch_library_defs.losses.divergence_math import DivergenceStats
 from torch_library_defs.losses.log_probs_math import TokenStats
 
 from ..engine import bindings, fallback
+from ..engine.class_swap import wrappers
 
 # No target of TRL's is ignored by the time that it reaches the function.
 _NO_CLASS = -(2**31)
+
+
+def is_from(method: Any, *modules: str) -> bool:
+    """Whether the method and all its decorators are from modules whose names begin with these."""
+    return all(bindings.module_of(each).startswith(modules) for each in wrappers(method))
 
 
 def with_globals(function: Any, **replaced: Any) -> Callable[..., Any]:
