@@ -18,6 +18,13 @@ pytestmark = cpu_only
 HEADS = {"fused_linear_log_probs", "fused_linear_divergence"}
 
 
+@pytest.fixture(scope="module")
+def own_ranks():
+    """DeepSpeed and accelerate leave global state behind, so they get processes of their own."""
+    with Ranks(2) as ranks:
+        yield ranks
+
+
 def both_runs(kind, **settings):
     settings |= {"use_cpu": True, "gradient_accumulation_steps": 1}
     for patched in (True, False):
@@ -37,10 +44,9 @@ def check_ddp(kind):
     assert_same_run(actual, expected)
 
 
-def test_ddp():
-    with Ranks(2) as ranks:
-        for kind in ("Distillation", "SFT", "DPO"):
-            ranks.run(check_ddp, kind)
+@pytest.mark.parametrize("kind", ["SFT", "DPO", "Distillation"])
+def test_ddp_trainers(kind, own_ranks):
+    own_ranks.run(check_ddp, kind)
 
 
 def check_zero_3(kind):
@@ -55,6 +61,5 @@ def check_zero_3(kind):
 
 @needs_deepspeed
 @pytest.mark.parametrize("kind", ["SFT", "DPO", "Distillation"])
-def test_deepspeed_zero_3(kind):
-    with Ranks(2) as ranks:
-        ranks.run(check_zero_3, kind)
+def test_deepspeed_zero_3(kind, own_ranks):
+    own_ranks.run(check_zero_3, kind)

@@ -16,6 +16,7 @@ QUICK = [
     ("test_all_options_at_once", "*"),
     ("test_frozen_operands_save_their_gemm", "*"),
     ("test_products_are_spent_on_scored_tokens_only", "*"),
+    ("test_no_product_is_spent_that_is_not_needed", "reference-*"),
     # torch.compile and torch.export.
     ("test_graphs_of_rms_norm", "*"),
     ("test_ops_in_the_graphs_of_the_fused_loss", "*"),
@@ -47,6 +48,21 @@ SLOW = [
     ("test_programs_stride_over_the_remaining_tiles", "xpu-*"),
     ("test_wide_norms", "*-65537"),
     ("test_weight_gradient_error_does_not_grow_with_chunks", "*"),
+    # The losses give each row a program, which is slow to interpret, and which only a GPU can race.
+    ("test_many_rows_are_right_and_deterministic", "*entropy"),
+    ("test_many_rows_are_right_and_deterministic", "*divergence"),
+    ("test_many_rows_are_right_and_deterministic", "*log_probs"),
+    ("test_any_sample_meets_the_error_bound", "kernels-*divergence"),
+    ("test_cases_run_in_the_interpreter", "*divergence-?????-*"),
+    ("test_wide_rows", "divergence"),
+    ("test_backward_by_slabs_of_classes", "*bfloat16"),
+    ("test_token_losses_with_a_sharded_vocabulary", "kernels"),
+    # Trainers. CI keeps every trainer with and without LoRA, and SFT under ZeRO-3.
+    ("test_deepspeed_zero_3", "D*"),
+    ("test_a_compiled_trainer", "*"),
+    ("test_sft_trainer", "lora-*"),
+    ("test_sft_trainer", "padding_free-*"),
+    ("test_trainers_reach_the_same_loss", "*"),
     # Ops under torch.compile.
     ("test_inductor_meets_the_error_bound_in_one_graph", "*-static"),
     ("test_inductor_returns_the_reports_for_any_number_of_tokens", "*"),

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torch_library_defs.core.precision import product_dtype
+from torch_library_defs.core.torch_internals import hidden_from_dynamo
 from torch_library_defs.losses import linear_divergence, linear_log_probs
 from torch_library_defs.losses.divergence_math import DivergenceStats
 from torch_library_defs.losses.log_probs_math import TokenStats
@@ -36,7 +37,7 @@ def with_globals(function: Any, **replaced: Any) -> Callable[..., Any]:
     # Under its module's name, Dynamo would look the globals up in the module.
     replaced["__name__"] = f"{function.__globals__['__name__']}_with_stand_ins"
 
-    @torch.compiler.disable
+    @hidden_from_dynamo
     def follow_module() -> None:
         namespace.update(function.__globals__, **replaced)
 
@@ -103,7 +104,7 @@ class StandIn:
         own = inspect.signature(self.compute).parameters
         return list(own) == list(self._signature.parameters)[1:]
 
-    @torch.compiler.disable
+    @hidden_from_dynamo
     def apply(self, *args: Any) -> Any:
         stock = self._namespace[self.NAME]
         if self._code(stock) != self._probed:
