@@ -54,11 +54,11 @@ def _kl_div(
         )
         return torch.where(probs == 0, 0, probs * (log_probs - y_pred))
     log_t = y_true if log_target else _widened(y_true).log()
-    rows: Any = _of_log_probs(y_pred, log_t, None, 0.0, -100, "none")
+    rows = _of_log_probs(y_pred, log_t, None, 0.0, -100, "none")
     if not log_target and eps > _GUARD:
         rows = rows + _raised_to_eps(_widened(y_true), eps)
     count = {"sum": 1, "batchmean": y_pred.shape[0], "mean": y_pred.numel()}[reduction]
-    return rows.sum() / torch.sym_max(count, 1)
+    return rows.sum() / max(count, 1)
 
 
 def liger_kl_div(

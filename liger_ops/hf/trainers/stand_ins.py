@@ -34,12 +34,12 @@ def with_globals(function: Any, **replaced: Any) -> Callable[..., Any]:
         function.__code__.replace(), namespace, None, function.__defaults__, function.__closure__
     )
     copy.__kwdefaults__ = function.__kwdefaults__
-    # Under its module's name, Dynamo would look the globals up in the module.
-    replaced["__name__"] = f"{function.__globals__['__name__']}_with_stand_ins"
 
     @hidden_from_dynamo
     def follow_module() -> None:
         namespace.update(function.__globals__, **replaced)
+        # Given a module's name, Dynamo would look the globals up in that module.
+        del namespace["__name__"]
 
     def call(*args: Any, **kwargs: Any) -> Any:
         follow_module()
