@@ -34,7 +34,8 @@ CLASS_TILE = 64
 _ALIGNED_CLASSES = 8
 # From these ratios on, scaling x and dx, or dx alone, costs clearly less than another pass over the
 # logits.
-_CLASSES_PER_CHANNEL = (48, 16)
+_CLASSES_PER_CHANNEL = 48
+_CLASSES_PER_FROZEN_CHANNEL = 16
 _UPCAST_PIECES = 16
 # Kernels are compiled for a block's width, so slabs of all the tokens are powers of two up to this.
 _WIDEST_SLAB = 2**15
@@ -168,12 +169,13 @@ class Sweep:
             return self._blocks(slice(0, self.classes), self.budget)
         rows[:, self.classes :].zero_()
         needs_room = self._bytes_per_logit > self.x.itemsize
+        # Work that needs no room takes one block, which counting in whole tiles must not split.
         budget = self._budget_beside(rows) if needs_room else 2 * self.budget
         return self._blocks(slice(0, self.classes), budget, rows[:, : self.classes])
 
     def can_scale_rows(self, grads: LinearGrads) -> bool:
         """Whether row factors can be taken, and are worth it. Rows are then whole class tiles."""
-        least_ratio = _CLASSES_PER_CHANNEL[1 if grads.weight is None else 0]
+        least_ratio = _CLASSES_PER_FROZEN_CHANNEL if grads.weight is None else _CLASSES_PER_CHANNEL
         return (
             grads.x is not None
             and grads.bias is None

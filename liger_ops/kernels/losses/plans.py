@@ -46,14 +46,9 @@ def log_prob_rows(
     """A lane's sums take many registers, so a single walk does best in small programs."""
     if profile.buffer_bytes:
         return _in_buffer(profile, width, LOG_PROB_VALUES)
-    return _lanes(
-        profile,
-        width,
-        itemsize,
-        2048 if walks > 1 else 512,
-        1 if writes and walks == 1 else 2,
-        True,
-    )
+    lanes = 2048 if walks > 1 else 512
+    per_thread = 1 if writes and walks == 1 else 2
+    return _lanes(profile, width, itemsize, lanes, per_thread, True)
 
 
 @cache
