@@ -140,6 +140,13 @@ def _quicker_interpreter():
     interpreter.speed_up()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _freeze_what_earlier_files_left():
+    """A trainer runs the collector whenever it starts, which would take a second each time."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def _seed_and_release_memory():
     torch.manual_seed(0)

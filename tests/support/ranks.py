@@ -59,6 +59,8 @@ def _serve(connection, rank, size, store, device_type):
             connection.send(f"rank {rank}: {traceback.format_exc()}")
         else:
             connection.send(None)
+        gc.collect()
+        gc.freeze()  # as in conftest.py
 
 
 class Ranks(contextlib.AbstractContextManager):
