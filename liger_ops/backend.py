@@ -20,7 +20,7 @@ HAS_TRITON = [int(part) for part in re.findall(r"\d+", TRITON_VERSION)] >= [3, 6
 # Triton decides when a kernel is defined, so later changes to the environment have no effect.
 INTERPRETING = HAS_TRITON and bool(_triton.knobs.runtime.interpret)
 _device_types: list[str] = [] if not HAS_TRITON else ["cuda", "cpu"] if INTERPRETING else ["cuda"]
-_kernels: dict[Op, Callable[..., None]] = {}
+_kernels: dict[Op, Callable[..., Any]] = {}
 
 # Not thread-local: autograd runs backward on threads of its own.
 _reference = os.environ.get("LIGER_OPS_REFERENCE", "").lower() not in (
@@ -107,10 +107,10 @@ def _check_device_type(device_type: str) -> None:
         ) from None
 
 
-def kernel_for(*ops: Op) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def kernel_for(*ops: Op) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Attaches `kernel(results, *arguments)` to the ops, on every device that Triton serves."""
 
-    def attach(kernel: Callable[..., None]) -> Callable[..., None]:
+    def attach(kernel: Callable[..., Any]) -> Callable[..., Any]:
         for op in ops:
             _kernels[op] = _switchable(kernel, op.portable_kernel)
             for device_type in _device_types:
@@ -120,8 +120,8 @@ def kernel_for(*ops: Op) -> Callable[[Callable[..., None]], Callable[..., None]]
     return attach
 
 
-def _switchable(kernel: Callable[..., None], portable: Callable[..., None]) -> Callable[..., None]:
-    def chosen(*args: Any) -> None:
-        (portable if _reference else kernel)(*args)
+def _switchable(kernel: Callable[..., Any], portable: Callable[..., Any]) -> Callable[..., Any]:
+    def chosen(*args: Any) -> Any:
+        return (portable if _reference else kernel)(*args)
 
     return chosen

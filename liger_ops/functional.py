@@ -155,6 +155,29 @@ def varlen_attention(
     )
 
 
+def lora_linear(
+    x: Tensor,
+    weight: Tensor,
+    lora_a: Tensor,
+    lora_b: Tensor,
+    scale: float,
+    bias: Tensor | None = None,
+    dropout: float = 0.0,
+    mask: Tensor | None = None,
+) -> Tensor:
+    """`F.linear(x, weight, bias) + scale * (x @ lora_a.T) @ lora_b.T`, in x's dtype.
+
+    Under autocast every operand is cast as `F.linear` casts it. Otherwise the adapter runs in the
+    wider of its dtype and x's.
+
+    Args:
+        weight, lora_a, lora_b: `[N, K]`, `[r, K]` and `[N, r]`, as peft holds them.
+        dropout: the probability of `F.dropout` on the adapter's x. Pass 0 in evaluation.
+        mask: bool, in x's shape: the elements that dropout keeps, in place of a random draw.
+    """
+    return defs.lora_linear.lora_linear(x, weight, lora_a, lora_b, scale, bias, dropout, mask)
+
+
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up` for equal shapes, in the promotion of their dtypes."""
     return defs.gated.swiglu(gate, up)

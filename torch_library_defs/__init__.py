@@ -5,6 +5,8 @@ Importing this package registers the ops. It needs only torch; `liger_ops` adds 
 
 from . import attention, embedding, gated, layer_norm, poly_norm, qk_norm_rope, rms_norm, rotary
 from .core import compile_cache, moved
+from .lora import linear as lora_linear
+from .lora import mlp as lora_mlp
 from .losses import (
     cross_entropy,
     divergence,
@@ -27,6 +29,8 @@ __all__ = [
     "linear_cross_entropy",
     "linear_divergence",
     "linear_log_probs",
+    "lora_linear",
+    "lora_mlp",
     "poly_norm",
     "qk_norm_rope",
     "rescale",

@@ -12,6 +12,8 @@ from .core.layout import empty_like
 from .core.op import Op
 from .core.precision import compute_dtype, promoted
 
+# SiLU, and GELU under each value of its `approximate` argument.
+ACTIVATIONS = ("silu", "tanh", "none")
 AXES = Axes({"gate": ELEMENTS, "up": ELEMENTS}, results=("gate",))
 
 
@@ -37,6 +39,12 @@ def swiglu_reference(gate: Tensor, up: Tensor) -> Tensor:
 def geglu_reference(gate: Tensor, up: Tensor, approximate: str) -> Tensor:
     wide = compute_dtype(gate, up)
     return (F.gelu(gate.to(wide), approximate=approximate) * up.to(wide)).to(promoted(gate, up))
+
+
+def gated_reference(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+    if activation == "silu":
+        return swiglu_reference(gate, up)
+    return geglu_reference(gate, up, activation)
 
 
 swiglu = Op(

@@ -17,6 +17,8 @@ from .rules.decoder import match as decoder_rule
 from .rules.embedding import match as embedding_rule
 from .rules.gated import match as gated_rule
 from .rules.lm_head import match as lm_head_rule
+from .rules.lora import arrivals
+from .rules.lora import match as lora_rule
 from .rules.norms import match as norms_rule
 from .rules.rotary import match as rotary_rule
 from .rules.unpad import match as unpad_rule
@@ -31,6 +33,7 @@ _RULES: tuple[tuple[Callable[[Plan], None], tuple[str, ...]], ...] = (
     (lm_head_rule.add_to, ("loss_head",)),
     (attention_rule.add_to, ("attention", "unpad")),
     (decoder_rule.add_to, ("causal_path", "attention", "unpad")),
+    (lora_rule.add_to, ("lora",)),
 )
 _OPTIONS = (*dict.fromkeys(kind for _, kinds in _RULES for kind in kinds), "keep_logits", "compile")
 
@@ -151,6 +154,7 @@ def patch(
     attention: bool | None = None,
     unpad: bool | Literal["always"] | None = None,
     compile: bool = False,
+    lora: bool | None = None,
 ) -> PatchReport:
     """Makes one model run on the ops, wherever they can be shown to compute the same thing.
 
@@ -160,7 +164,7 @@ def patch(
 
     Args:
         strict: raise, and change nothing, if a module of a kind that is switched on has to be left.
-            `attention` and `unpad` count only if they are given.
+            `attention`, `unpad` and `lora` count only if they are given.
         norms: RMS and layer norms, and the residual sums that come before them.
         gated: `activation(gate) * up` in MLPs and experts.
         rotary: rotary functions, and with `norms` the per-head norms that come before them.
@@ -174,6 +178,8 @@ def patch(
             False. "always" also serves calls that return logits or hidden states, which are then
             zero at padded positions.
         compile: `torch.compile` each layer, with dynamic shapes.
+        lora: peft's LoRA layers, whether they come before the patch or after it. On unless it is
+            False.
 
     Returns:
         A printable report of what was replaced, and of what was left and why.
@@ -182,8 +188,9 @@ def patch(
         raise TypeError(f"patch: model must be a torch.nn.Module, got {type(model).__name__}")
     if unpad not in (None, True, False, "always"):
         raise ValueError(f'patch: unpad must be True, False or "always", got {unpad!r}')
-    # `strict` ignores these two unless they are given, so that older strict calls still pass.
-    defaulted = {kind for kind, on in (("attention", attention), ("unpad", unpad)) if on is None}
+    # `strict` ignores these unless they are given, so that older strict calls still pass.
+    later = {"attention": attention, "unpad": unpad, "lora": lora}
+    defaulted = {kind for kind, on in later.items() if on is None}
     options = {
         "norms": norms,
         "gated": gated,
@@ -195,6 +202,7 @@ def patch(
         "attention": attention,
         "unpad": unpad,
         "compile": compile,
+        "lora": lora,
     } | dict.fromkeys(defaulted, True)
     weights.note_flattened(model)
     shared_probes: dict[Hashable, Any] = {}
@@ -206,6 +214,7 @@ def patch(
         raise ValueError(f"patch: strict=True, and some modules would be left:\n{report}")
     guards.load_sharding_rules()
     _apply_all(list(plans.values()), compiled)
+    arrivals.watch(model.modules(), bool(options["lora"]))
     fallback.forget_warnings()
     if not report.replaced:
         warnings.warn(
@@ -220,6 +229,7 @@ def unpatch(model: nn.Module) -> None:
         raise TypeError(f"unpatch: model must be a torch.nn.Module, got {type(model).__name__}")
     for module in model.modules():
         _restore(module)
+    arrivals.watch(model.modules(), False)
 
 
 def revive(stock: type[nn.Module]) -> nn.Module:
@@ -243,5 +253,7 @@ def revive(stock: type[nn.Module]) -> nn.Module:
         _apply(plan, saved.get("head", False), saved.get("layer", False), plan.mixin)
         if unpad_rule.is_fused_requester(plan):
             decoder_rule.expect_requests(module)
+        if saved.get("lora"):
+            arrivals.watch(module.modules())
 
     return object.__new__(class_swap.loading_class(stock, set_state))

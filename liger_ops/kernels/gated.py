@@ -21,7 +21,7 @@ INVERSE_SQRT_2_PI = tl.constexpr(0.3989422804014327)
 
 
 @triton.jit
-def _gate_factor(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
+def gate_factor(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
     """Every activation is x times a factor between 0 and 1. Returns that factor and its slope."""
     if ACTIVATION == "silu":
         factor = sigmoid(x)
@@ -47,7 +47,7 @@ def _forward(
     for tile in range(tl.program_id(0), block_count(n_rows, T), tl.num_programs(0)):
         block = locate_block(tile, n_rows, T)
         gate, up = load_block(GATE, block, T, ACC), load_block(UP, block, T, ACC)
-        store_block(OUT, block, gate * _gate_factor(gate, ACTIVATION)[0] * up, T)
+        store_block(OUT, block, gate * gate_factor(gate, ACTIVATION)[0] * up, T)
 
 
 @kernel
@@ -66,7 +66,7 @@ def _backward(
         block = locate_block(tile, n_rows, T)
         gate, grad = load_block(GATE, block, T, ACC), load_block(GRAD, block, T, ACC)
         up = load_block(UP, block, T, ACC)
-        factor, slope = _gate_factor(gate, ACTIVATION)
+        factor, slope = gate_factor(gate, ACTIVATION)
         if GRAD_GATE is not None:
             store_block(GRAD_GATE, block, grad * up * (factor + gate * slope), T)
         if GRAD_UP is not None:

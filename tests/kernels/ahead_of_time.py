@@ -21,7 +21,7 @@ from liger_ops.kernels.runtime import launch
 from tests.kernels import live_bytes
 from tests.support.checks import run
 from tests.support.inputs import Maker
-from tests.support.op_table import OPS
+from tests.support.op_table import OP, OPS
 from tests.support.profiles import PROFILES
 
 TARGETS = {
@@ -30,7 +30,7 @@ TARGETS = {
     "sm_100": GPUTarget("cuda", 100, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
-CASES = [(op, options) for op in OPS for options in ({}, *op.ahead_of_time)]
+CASES = [(op, options) for op in OP.values() for options in ({}, *op.ahead_of_time)]
 FULL_TILES = [(op, options) for op in OPS for options in op.full_tiles]
 
 

@@ -17,9 +17,9 @@ import torch
 import liger_ops
 from tests.support.checks import run, runnable
 from tests.support.inputs import Maker
-from tests.support.op_table import OPS
+from tests.support.op_table import OP
 
-CASES = [(op, shape) for op in OPS for shape in op.odd_shapes]
+CASES = [(op, shape) for op in OP.values() for shape in op.odd_shapes]
 
 
 def main(first=0, step=1):

@@ -22,11 +22,12 @@ def kernel_names():
     return sorted(kernel.name for kernel in kernels)
 
 
-def variants_for(target):
+def variants_for(target, unused=()):
     script = Path(__file__).with_name("ahead_of_time.py")
     printed = output_of(script, target, TRITON_INTERPRET=None)
     built = [json.loads(line) for line in printed.splitlines()]
-    assert sorted({variant["name"] for variant in built}) == kernel_names()
+    expected = [name for name in kernel_names() if not name.startswith(unused)]
+    assert sorted({variant["name"] for variant in built}) == expected
     return built
 
 
@@ -46,6 +47,6 @@ def test_every_kernel_compiles_within_the_limits(target, shared_bytes):
 
 
 def test_ascend_plans_count_all_that_the_kernels_keep_live():
-    for variant in variants_for("ascend"):
+    for variant in variants_for("ascend", unused="liger_lora_"):
         assert 0 < variant["live"] <= variant["planned"] <= 0.9 * 192 * KB, variant
         assert not variant["float64"], variant

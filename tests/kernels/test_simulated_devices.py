@@ -7,6 +7,7 @@ import torch
 
 import liger_ops
 from liger_ops import DeviceProfile
+from liger_ops.devices import profile_of
 from tests.support.checks import check
 from tests.support.inputs import Maker
 from tests.support.op_table import OP, OPS, each_op
@@ -43,17 +44,21 @@ def launches(request, interpreted, monkeypatch):
     liger_ops.enable_triton("cpu")
 
 
-@each_op()
+def has_kernels(op):
+    return not (op.uses_matrix_units and profile_of(torch.device("cpu")).buffer_bytes)
+
+
+@each_op(*OP)
 def test_every_op_meets_the_error_bound(op, launches):
     check(op, op.sample(Maker("cpu", torch.float16, torch.float32, ["heads", "unaligned"])))
-    assert launches
+    assert bool(launches) == has_kernels(op)
 
 
 @pytest.mark.parametrize(("op", "options"), MANY_TILES)
 def test_programs_stride_over_the_remaining_tiles(op, options, launches):
     dtype = torch.float32 if op.gemm else torch.float16  # fp16 would skip the one-pass kernel
     check(op, op.sample(Maker("cpu", dtype), batch=1, **options))
-    assert any(tiles > programs for tiles, programs in launches)
+    assert any(tiles > programs for tiles, programs in launches) == has_kernels(op)
 
 
 def test_unpadded_logits_are_not_written_past_their_rows(launches):

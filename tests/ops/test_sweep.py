@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from tests.support.checks import in_float64, run
 from tests.support.inputs import Maker
 from tests.support.op_table import OP
-from torch_library_defs.losses.sweep import LinearGrads, Sweep, _has_widening_product
+from torch_library_defs.core.matmul import has_widening_product
+from torch_library_defs.losses.sweep import LinearGrads, Sweep
 from torch_library_defs.losses.tokens import Tokens
 
 TOKENS, HIDDEN, CLASSES = 40, 4, 200
@@ -62,7 +63,7 @@ def test_cublas_is_asked_only_for_the_fp32_results_that_it_has(
     settings = SimpleNamespace(allow_fp16_accumulation=fp16_accumulation)
     monkeypatch.setattr(torch.backends.cuda, "matmul", settings)
     operand = SimpleNamespace(is_cuda=True, dtype=dtype, device="cuda:0")
-    assert _has_widening_product(operand) == available
+    assert has_widening_product(operand) == available
 
 
 @pytest.fixture

@@ -18,8 +18,8 @@ def _find_records():
                 yield value
 
 
-OPS = tuple(_find_records())
-OP = {op.name: op for op in OPS}
+OP = {op.name: op for op in _find_records()}
+OPS = tuple(op for op in OP.values() if not op.inner)
 # For tests whose setup costs too much to repeat for each op. The small families share a group.
 _LARGE_FAMILIES = ("norms", "rotary", "losses", "token_losses")
 GROUPS = {name: [op for op in OPS if op.family == name] for name in _LARGE_FAMILIES}
@@ -29,6 +29,6 @@ formulas = SimpleNamespace(**{op.name: op.formula for op in OPS})
 
 
 def each_op(*names, where=lambda op: True):
-    """Parametrizes a test's `op` over the named records, or all of them, that satisfy `where`."""
-    chosen = [OP[name] for name in names or OP if where(OP[name])]
+    """Parametrizes `op` over the named records, or the public ones, that satisfy `where`."""
+    chosen = [op for op in [OP[name] for name in names] or OPS if where(op)]
     return pytest.mark.parametrize("op", chosen, ids=lambda op: op.name)

@@ -7,6 +7,7 @@ generated one, and so does every call if torch lacks the internals that this one
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,15 @@ from .torch_internals import DISPATCHER, hidden_from_dynamo
 _KEYS = {"cpu": ("CPU", "AutogradCPU"), "cuda": ("CUDA", "AutogradCUDA")}
 
 
+def _apply_then_finish(apply: Callable[..., Any], *args: Any) -> Any:
+    """Runs the part that a kernel defers, once autograd has saved its tensors."""
+    deferred: list[Callable[[], None]] = []
+    results = apply(*args[:-1], partial(args[-1], deferred=deferred))
+    with torch.no_grad():
+        deferred.pop()()
+    return results
+
+
 class EagerShortcut:
     """Takes the place of one op's autograd kernels. `bodies` is the op's, and may still change."""
 
@@ -27,8 +37,9 @@ class EagerShortcut:
         library: torch.library.Library,
         op: Signature,
         bodies: Mapping[str | None, Callable[..., Any]],
+        defers: bool,
     ) -> None:
-        self.op, self.bodies = op, bodies
+        self.op, self.bodies, self.defers = op, bodies, defers
         # `apply(*arguments, body)` runs the body and records the call for autograd.
         self.apply: Callable[..., Any] | None = None
         if DISPATCHER is not None:
@@ -50,7 +61,8 @@ class EagerShortcut:
         # Formulas return one entry for each of ctx.needs_input_grad, which covers the body too.
         members = {"forward": staticmethod(forward), "backward": staticmethod(formula)}
         name = "Liger" + self.op.name.title().replace("_", "")
-        self.apply = DISPATCHER.native_apply(type(name, (torch.autograd.Function,), members))
+        apply = DISPATCHER.native_apply(type(name, (torch.autograd.Function,), members))
+        self.apply = partial(_apply_then_finish, apply) if self.defers else apply
 
     def _kernel(self, device_type: str) -> Callable[..., Any]:
         assert DISPATCHER is not None

@@ -47,11 +47,15 @@ class Op(Signature):
         axes: where its work can be split, or a function that finds that from the arguments by
             name. With None, vmap calls the op once for each index and DTensors are refused.
         bind: NamedTuple classes, whose fields are filled from the arguments of the same names, and
-            names of single arguments. It serves ops with many arguments.
+            names of single arguments, and functions from the schema's names to a binder of their
+            own. It serves ops with many arguments.
         check_values: raises on a bad index. It runs only on CPU, where reading one costs no sync.
         kernel: `kernel(results, *arguments)` fills the results on any device. By default it copies
             the reference's.
         public_name: the op to name in errors, when this one is an inner part of it.
+        defers: whether a kernel fills only the results that backward saves, and returns a function
+            that fills the rest. In eager mode that runs after autograd has saved them, so a
+            checkpoint's second forward, which stops at its last saved tensor, may never run it.
     """
 
     check: Callable[..., None]
@@ -66,13 +70,15 @@ class Op(Signature):
         axes: Axes | Callable[[Arguments], Axes] | None = None,
         bind: Sequence[Any] = (),
         check_values: Callable[..., None] | None = None,
-        kernel: Callable[..., None] | None = None,
+        kernel: Callable[..., Any] | None = None,
         public_name: str | None = None,
+        defers: bool = False,
     ) -> None:
         super().__init__(schema, check, bind, axes, public_name)
         self.allocate = allocate
         self.reference = reference
         self.check_values = check_values
+        self.defers = defers
         self.portable_kernel = kernel or self._copy_reference
         # What runs on each type of device. The entry under None serves all other types.
         self.bodies: dict[str | None, Callable[..., Any]] = {None: self._body(self.portable_kernel)}
@@ -89,7 +95,7 @@ class Op(Signature):
         transformed = hidden_from_dynamo(self._transformed)
         LIBRARY.impl(self.name, transformed, TRANSFORM_KEY, with_keyset=True)
         LIBRARY.impl(self.name, hidden_from_dynamo(self.decomposed), LEGACY_VMAP_KEY)
-        self._shortcut = EagerShortcut(LIBRARY, self, self.bodies)
+        self._shortcut = EagerShortcut(LIBRARY, self, self.bodies, defers)
         OPS.append(self)
 
     def __call__(self, *args: Any) -> Any:
@@ -108,7 +114,7 @@ class Op(Signature):
         self.definition.register_autograd(formula, setup_context=setup_context)
         self._shortcut.register_autograd(formula, setup_context)
 
-    def register_kernel(self, device_type: str, kernel: Callable[..., None]) -> None:
+    def register_kernel(self, device_type: str, kernel: Callable[..., Any]) -> None:
         """Makes `kernel(results, *arguments)` fill the results for tensors of one device type."""
         self.bodies[device_type] = self._body(kernel)
         self.definition.register_kernel(device_type, self.bodies[device_type])
@@ -123,8 +129,8 @@ class Op(Signature):
         # A custom op has no forward-mode formula, and torch.func.jvp would take that for zero.
         return self.decomposed(*args)
 
-    def _body(self, kernel: Callable[..., None]) -> Callable[..., Any]:
-        def body(*given: Any) -> Any:
+    def _body(self, kernel: Callable[..., Any]) -> Callable[..., Any]:
+        def body(*given: Any, deferred: list[Callable[[], None]] | None = None) -> Any:
             args = self.checked(given)
             if in_forward_ad():
                 self._refuse_tangents(given)
@@ -134,7 +140,11 @@ class Op(Signature):
                 except ArgumentError as error:
                     raise error.for_op(self.public_name) from None
             results = self.allocate(*args)
-            kernel(results, *args)
+            rest = kernel(results, *args)
+            if deferred is not None:
+                deferred.append(rest)
+            elif self.defers:
+                rest()
             return _as_returned(results)
 
         return body

@@ -99,6 +99,12 @@ def _binder(group: Any, names: tuple[str, ...]) -> Callable[[tuple[Any, ...]], A
     if isinstance(group, str):
         position = names.index(group)
         return lambda args: args[position]
+    if not isinstance(group, type):
+        return group(names)
+    return _record_binder(group, names)
+
+
+def _record_binder(group: Any, names: tuple[str, ...]) -> Callable[[tuple[Any, ...]], Any]:
     # A field that this schema lacks keeps the record's default.
     absent = tuple(field for field in group._fields if field not in names)
     defaults = tuple(group._field_defaults[field] for field in absent)

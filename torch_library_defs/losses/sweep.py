@@ -23,6 +23,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..core.matmul import add_product, compact, has_widening_product
 from ..core.precision import compute_dtype
 
 # Eight roundings add up to under one unit in the last place (root mean square).
@@ -36,7 +37,6 @@ _ALIGNED_CLASSES = 8
 # logits.
 _CLASSES_PER_CHANNEL = 48
 _CLASSES_PER_FROZEN_CHANNEL = 16
-_UPCAST_PIECES = 16
 # Kernels are compiled for a block's width, so slabs of all the tokens are powers of two up to this.
 _WIDEST_SLAB = 2**15
 # Beside logits that were kept, a block may take this part of their size, whatever the budget.
@@ -92,35 +92,6 @@ def empty_logits(x: Tensor, weight: Tensor, bias: Tensor | None, budget: int) ->
     return x.new_empty(tokens * fit * length + _SLACK)
 
 
-def _compact(matrix: Tensor) -> Tensor:
-    """Copies a matrix whose strides reach past 32-bit offsets, on which cuBLAS may fault."""
-    reach = max(size * stride for size, stride in zip(matrix.shape, matrix.stride(), strict=True))
-    return matrix.contiguous() if reach >= 2**31 else matrix
-
-
-def _has_widening_product(a: Tensor) -> bool:
-    """Whether `addmm` can write a product of these 16-bit operands in fp32. Only cuBLAS can."""
-    if not a.is_cuda or torch.version.hip is not None:
-        return False
-    if a.dtype is torch.float16:
-        return not torch.backends.cuda.matmul.allow_fp16_accumulation
-    return torch.cuda.get_device_capability(a.device) >= (8, 0)
-
-
-def _add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
-    """`total += a @ b`, or `=` when first; total may be wider than a and b."""
-    beta = 0 if first else 1
-    if total.dtype is a.dtype:
-        total.addmm_(a, b, beta=beta)
-    elif _has_widening_product(a):
-        torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, out=total)
-    else:
-        # A wide copy of all of a would take twice the memory of the block.
-        rows, b = -(-a.shape[0] // _UPCAST_PIECES), b.to(total.dtype)
-        for total_piece, piece in zip(total.split(rows), a.split(rows), strict=True):
-            total_piece.addmm_(piece.to(total.dtype), b, beta=beta)
-
-
 def _weight_operand(
     x: Tensor, row_scales: Tensor | None, kept: Tensor | None, scratch: Tensor | None
 ) -> Tensor:
@@ -151,7 +122,7 @@ class Sweep:
         temporaries: int,
         built: Tensor | None = None,
     ) -> None:
-        self.x, self.weight, self.bias, self.budget = _compact(x), _compact(weight), bias, budget
+        self.x, self.weight, self.bias, self.budget = compact(x), compact(weight), bias, budget
         self.tokens, self.classes = x.shape[0], weight.shape[0]
         self.wide = compute_dtype(x)
         self._bytes_per_logit = x.itemsize + temporaries * self.wide.itemsize
@@ -259,7 +230,7 @@ class Sweep:
         if self.tokens <= self._block_tokens(self.classes, self.budget):
             return 0
         sums_x = grads.x is not None and self.x.dtype is not self.wide
-        if 2 * self._wide_x_bytes > self.budget or (sums_x and not _has_widening_product(self.x)):
+        if 2 * self._wide_x_bytes > self.budget or (sums_x and not has_widening_product(self.x)):
             return 0
         most = (self.budget - self._wide_x_bytes) // (self.tokens * self._bytes_per_logit)
         return min(1 << most.bit_length() - 1, _WIDEST_SLAB) if most >= CLASS_TILE else 0
@@ -280,7 +251,7 @@ class Sweep:
             if grads.weight is not None:
                 torch.mm(block.gradient.t(), x, out=grads.weight[classes])
             if x_sum is not None:
-                _add_product(x_sum, block.gradient, self.weight[classes], first=start == 0)
+                add_product(x_sum, block.gradient, self.weight[classes], first=start == 0)
             if grads.bias is not None:
                 # On CUDA, a sum over so many rows would take more memory than the slab itself.
                 torch.mv(block.gradient.t(), x.new_ones(self.tokens), out=grads.bias[classes])
@@ -320,7 +291,7 @@ class Sweep:
                 own_kept = None if kept is None else kept[block.tokens]
                 # The gradient of x is not yet written, so it serves as scratch meanwhile.
                 x = _weight_operand(self.x[block.tokens], row_scales, own_kept, grad_x)
-                _add_product(weight_sum, grad_logits.t(), x, first=block.tokens.start == 0)
+                add_product(weight_sum, grad_logits.t(), x, first=block.tokens.start == 0)
             if grad_x is not None:
                 torch.mm(grad_logits, self.weight, out=grad_x)
                 if row_scales is not None:

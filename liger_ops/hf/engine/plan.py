@@ -97,6 +97,9 @@ class Plan:
     def _edited(self) -> dict[str, Method]:
         return {name: method for name, method in self._methods.items() if method and method.edited}
 
+    def has_edits(self) -> bool:
+        return bool(self._members or self._wrappers or self._edited())
+
     def edits(self) -> Edits | None:
         """The module's new methods and markers; None if nothing changes."""
         methods = ((name, method.key()) for name, method in self._edited().items())

@@ -185,6 +185,10 @@ class Method:
         self._bound[name] = value
         return load(name)
 
+    def constant_of(self, node: ast.expr) -> Any:
+        """The object that `constant` made this expression for; else None."""
+        return self._bound.get(node.id) if isinstance(node, ast.Name) else None
+
     def call(
         self, helper: Callable[..., Any], *args: ast.expr, keywords: Iterable[ast.keyword] = ()
     ) -> ast.Call:
@@ -206,6 +210,11 @@ class Method:
         body = self.tree.body
         line = body[min(index, len(body) - 1)].lineno
         body.insert(index, ast.increment_lineno(ast.parse(source).body[0], line - 1))
+        self._walked = None
+
+    def insert_before(self, statement: ast.stmt, new: ast.stmt) -> None:
+        block = next(block for block in self.blocks() if statement in block)
+        block.insert(block.index(statement), ast.copy_location(new, statement))
         self._walked = None
 
     def add_keyword(self, call: ast.Call, keyword: ast.keyword) -> None:

@@ -59,6 +59,9 @@ class OpRecord:
     # try only one take the last.
     shardings: dict[str, dict | Callable]
 
+    # For an op that is not public, and that only some tests take, the function that calls it.
+    inner: Callable | None = None
+
     # Samples for compute-sanitizer, which also run in the interpreter.
     odd_shapes: tuple[OddShape, ...] = (
         OddShape(BF16, "contiguous", 3, 7, width=1153),
@@ -78,6 +81,8 @@ class OpRecord:
     rowwise: bool = True
     # The op holds a GEMM, whose operands share a dtype.
     gemm: bool = False
+    # Its kernels use `tl.dot`, so a core that works in one buffer runs PyTorch's products instead.
+    uses_matrix_units: bool = False
     # The argument to whose dtype the op may round between its stages. Wider results are no more
     # precise than that.
     rounds_like: str | None = None
@@ -116,7 +121,7 @@ class OpRecord:
 
     @property
     def function(self):
-        return getattr(liger_ops, self.name)
+        return self.inner or getattr(liger_ops, self.name)
 
     @property
     def raw(self):

@@ -31,7 +31,7 @@ class ActivationForm(NamedTuple):
     settings: guards.Settings
 
 
-def _why_not(form: ActivationForm, activation: Any, gate: Any, up: Any) -> str:
+def why_not(form: ActivationForm, activation: Any, gate: Any, up: Any) -> str:
     is_module = isinstance(activation, nn.Module)
     if (type(activation) if is_module else activation) is not form.probed:
         return "an activation has been replaced; call patch again"
@@ -48,7 +48,7 @@ def _why_not(form: ActivationForm, activation: Any, gate: Any, up: Any) -> str:
 
 
 def gated_product(form: ActivationForm, *, activation: Any, gate: Any, up: Any) -> Any:
-    if reason := _why_not(form, activation, gate, up):
+    if reason := why_not(form, activation, gate, up):
         fallback.warn("gated", reason)
         return activation(gate) * up
     if not guards.compiling():

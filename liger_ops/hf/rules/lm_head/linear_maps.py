@@ -7,7 +7,6 @@ because FSDP, ZeRO-3 and accelerate have the weight in place only then.
 
 import sys
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -136,21 +135,22 @@ def _recognise(cls: type) -> tuple[int, str]:
     return -1, f"its head is a {stock.__module__}.{stock.__name__}; use an nn.Linear"
 
 
-def members(stock: Any) -> dict[str, Any]:
-    """The members of the edits of a module in an lm_head."""
+def taking_loss(without_loss: Callable[..., Any]) -> Callable[..., Any]:
+    """The `forward` of a module in an lm_head."""
 
     def forward(self: nn.Module, *args: Any, liger_loss: Loss | None = None, **kwargs: Any) -> Any:
         if liger_loss is None:
-            return stock.forward(self, *args, **kwargs)
+            return without_loss(self, *args, **kwargs)
         return _forward(self, args[0], liger_loss)
 
-    return {"forward": forward, TAKES_LOSS: True}
+    return forward
 
 
 def _adopt(module: nn.Module) -> None:
     """Patches a module that joined the lm_head after `patch`, as by resizing or by peft."""
     stock = class_swap.stock_class(module)
-    edits = class_swap.shared_edits(stock, TAKES_LOSS, partial(members, stock))
+    members = {"forward": taking_loss(stock.forward), TAKES_LOSS: True}
+    edits = class_swap.shared_edits(stock, TAKES_LOSS, lambda: members)
     state = class_swap.state(is_in_lm_head=True)
     class_swap.set_class(module, class_swap.patched_class(stock), state, edits)
 

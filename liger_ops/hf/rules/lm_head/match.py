@@ -3,7 +3,6 @@
 import ast
 import copy
 import inspect
-from functools import partial
 
 from torch import nn
 
@@ -115,4 +114,5 @@ def modules_of_lm_head(plan: Plan) -> list[nn.Module]:
 
 
 def add_to_lm_head(plan: Plan) -> None:
-    plan.add_members(linear_maps.TAKES_LOSS, partial(linear_maps.members, plan.stock))
+    plan.wrap_forward(linear_maps.taking_loss)
+    plan.add_marker(linear_maps.TAKES_LOSS)

@@ -1,0 +1,76 @@
+"""What an edited method calls where several projections take one input.
+
+Whatever cannot join in is called as the stock code would call it, and says for itself why.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from torch_library_defs.lora import mlp
+from torch_library_defs.lora.linear import project
+from torch_library_defs.lora.projection import SUFFIXES
+
+from ...engine import guards
+from ...engine.class_swap import member
+from ..gated import runtime as gated
+from . import layers
+from .layers import Adapter
+
+# Above this, adding the low-rank terms as the activation reads is slower than writing them first.
+_MOST_MLP_RANK = 64
+
+
+def _only_adapter(layer: Any, x: Any) -> Adapter | None:
+    """The layer's one active adapter, if its work may be done without calling it."""
+    code = member(layer, layers.CODE)
+    if code is None or not guards.can_bypass(layer):
+        return None
+    adapters = layers.adapters_for(layer, code, x)
+    return adapters[0] if not isinstance(adapters, str) and len(adapters) == 1 else None
+
+
+def project_together(x: Any, *modules: Any) -> list[Tensor | None]:
+    """For each module its result, or None if it is still to be called."""
+    results: list[Tensor | None] = [None] * len(modules)
+    found = [(at, _only_adapter(module, x)) for at, module in enumerate(modules)]
+    adapted = [(at, adapter) for at, adapter in found if adapter is not None]
+    for first in range(0, len(adapted), len(SUFFIXES)):
+        group = adapted[first : first + len(SUFFIXES)]
+        projections = [layers.with_base(modules[at], adapter, x) for at, adapter in group]
+        for (at, _), result in zip(group, project(x, projections), strict=True):
+            results[at] = result
+    return results
+
+
+def take(results: list[Tensor | None], at: int, module: Any, x: Any) -> Any:
+    """`module(x)`. The list lets go of a result, so that it lives no longer than in stock code."""
+    result, results[at] = results[at], None
+    return module(x) if result is None else result
+
+
+def _whole_mlp(x: Any, modules: tuple[Any, ...]) -> list[Adapter] | None:
+    """The adapters with their weights, if all three projections have a plain one."""
+    found = []
+    for module in modules:
+        adapter = _only_adapter(module, x)
+        adapter = None if adapter is None else layers.with_weight(module, adapter, x)
+        if adapter is None or adapter.projection.lora_a.shape[0] > _MOST_MLP_RANK:
+            return None
+        found.append(adapter)
+    gate, up, _ = (adapter.projection.lora_b for adapter in found)
+    return found if gate.shape[0] == up.shape[0] else None
+
+
+def gated_mlp(form: gated.ActivationForm, activation: Any, x: Any, *modules: Any) -> Any:
+    """`down(activation(gate(x)) * up(x))`, for the modules gate, up and down."""
+    adapters = _whole_mlp(x, modules)
+    if adapters is not None and not gated.why_not(form, activation, x, x):
+        return mlp.gated_mlp(x, [layers.for_op(adapter, x) for adapter in adapters], form.kind)
+    gate, up, down = modules
+    results = project_together(x, gate, up)
+    return down(
+        gated.gated_product(
+            form, activation=activation, gate=take(results, 0, gate, x), up=take(results, 1, up, x)
+        )
+    )
