@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from liger_ops._cli import CommandError, environment, positive_int
-from liger_ops.bench import chart, finetune, steps, table, token_heads, trainers, varlen
+from liger_ops.bench import chart, finetune, lora, steps, table, token_heads, trainers, varlen
 from liger_ops.bench.probe import CudaProbe, Probe, is_broken
 from liger_ops.bench.progress import Progress, stopwatch
 from liger_ops.bench.results import LIGER_KERNEL, OURS, Record, load, new_results, save
@@ -29,6 +29,7 @@ _STEPS, _FINETUNE, _TRAINERS = "steps", "finetune", "trainers"
 _MEASURED_HERE = {
     "varlen": varlen.measure,
     "token-heads": token_heads.measure,
+    "lora": lora.measure,
     _TRAINERS: trainers.measure,
 }
 _OTHER_SUITES = (_STEPS, _FINETUNE, *_MEASURED_HERE)
@@ -119,6 +120,8 @@ def _check_model_suites(args: argparse.Namespace) -> None:
         raise CommandError(f"--suite {asked[0]} needs transformers (pip install transformers)")
     if _TRAINERS in (args.suite or ()) and find_spec("trl") is None:
         raise CommandError("--suite trainers needs TRL (pip install trl)")
+    if "lora" in (args.suite or ()) and find_spec("peft") is None:
+        raise CommandError("--suite lora needs peft (pip install peft)")
     if args.chart and args.suite and set(args.suite) <= {_STEPS, *_MEASURED_HERE}:
         raise CommandError(f"--chart draws single ops or finetune, not --suite {args.suite[0]}")
     if _STEPS in asked and (other := set(args.model or ()) - set(steps.MODELS)):

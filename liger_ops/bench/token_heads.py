@@ -4,7 +4,6 @@ import gc
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib.util import find_spec
-from statistics import median
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +12,9 @@ from torch import Tensor
 
 import liger_ops
 from liger_ops.bench.probe import Probe
-from liger_ops.bench.results import LIGER_KERNEL, OURS, Record, Rows, describe
+from liger_ops.bench.products import beside_products
+from liger_ops.bench.results import LIGER_KERNEL, OURS, Record
 
-PRODUCTS = "products"
-ROUNDS = 7
-_TOLERANCE = 0.02
-_HOST_US = 2000.0  # a generous guess at the time that the host takes to launch a run
 _BETA = 0.5
 
 
@@ -154,32 +150,11 @@ def measure_case(kind: Kind, shape: Shape, probe: Probe, peers: bool = True) -> 
         gradients = torch.autograd.grad(value, leaves, upstream.to(value.dtype))
         return [value.detach(), *(each.detach() for each in by_products[:1]), *gradients]
 
-    timings: Record = {}
-    works: dict[str, Callable[[], Any]] = {}
-    expected = None
-    for name, head in heads(kind, shape, peers).items():
-        try:
-            found = run(head)
-            expected = expected or found
-            errors = [(a - b).norm() / b.norm() for a, b in zip(found, expected, strict=True)]
-            if not max(map(float, errors)) <= _TOLERANCE:
-                raise ValueError("its results differ from ours")
-            del found
-            works[name] = partial(run, head)
-            peak = probe.peak_bytes(works[name]) - sum(leaf.nbytes for leaf in leaves)
-            timings[name] = {"extra_bytes": max(peak, 0)}
-        except Exception as error:
-            timings[name] = {"failed": describe(error)}
-    works[PRODUCTS] = partial(_products, kind, x.new_empty(tokens, vocabulary), x, weight, *others)
-    # They take turns, because a card's clock follows its temperature.
-    rounds = [
-        {n: probe.device_us(w, _HOST_US) for n, w in works.items()} for _ in range(ROUNDS + 1)
-    ]
-    times = {name: median(each[name] for each in rounds[1:]) for name in works}
-    for name in works.keys() - {PRODUCTS}:
-        timings[name]["us"] = times[name]
+    runs: Any = {name: partial(run, head) for name, head in heads(kind, shape, peers).items()}
+    products = partial(_products, kind, x.new_empty(tokens, vocabulary), x, weight, *others)
+    figures = beside_products(runs, products, probe, sum(leaf.nbytes for leaf in leaves))
     size = f"{tokens}x{hidden}x{vocabulary}" + (f", teacher {teacher_hidden}" * kind.distils)
-    return {"op": kind.name, "case": size, "us": times[PRODUCTS], "implementations": timings}
+    return {"op": kind.name, "case": size, **figures}
 
 
 def measure(probe: Probe) -> Iterator[Record]:
@@ -189,22 +164,3 @@ def measure(probe: Probe) -> Iterator[Record]:
             torch.cuda.empty_cache()
             # liger-kernel's divergences take long to compile, so only one shape has those peers.
             yield measure_case(kind, shape, probe, peers=not kind.distils or shape is SHAPES[0])
-
-
-def rows(cases: list[Record]) -> Rows:
-    names = list(dict.fromkeys(name for case in cases for name in case["implementations"]))
-
-    def cell(timing: Record | None) -> str:
-        if timing is None or "failed" in timing:
-            return "-" if timing is None else "failed"
-        return f"{timing['us'] / 1e3:.1f} / {timing['extra_bytes'] / 2**30:.2f}"
-
-    table = [["Case", "Shape", PRODUCTS, *names, f"{OURS} / {PRODUCTS}"]]
-    for case in cases:
-        timings = case["implementations"]
-        ours = timings.get(OURS, {}).get("us")
-        cells = [f"{case['us'] / 1e3:.1f}", *(cell(timings.get(name)) for name in names)]
-        table.append(
-            [case["op"], case["case"], *cells, f"{ours / case['us']:.3f}" if ours else "-"]
-        )
-    return table

@@ -39,7 +39,7 @@ def test_the_command_times_checks_saves_and_charts(tmp_path, monkeypatch, capsys
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     chat = Workload(TINY, longest=32)
-    lora, run_tasks = replace(chat, lora=True), steps.run_tasks
+    lora, run_tasks = replace(chat, lora=True, optimizer=True), steps.run_tasks
     few = [(chat, "eager"), (chat, "patched, torch.compile"), (lora, "eager"), (lora, "patched")]
 
     def run_few(tasks, jobs, settings, *rest):
@@ -57,6 +57,7 @@ def test_the_command_times_checks_saves_and_charts(tmp_path, monkeypatch, capsys
     assert [check(run, runs) for run in runs] == ["reference", "ok"] * 2
     assert runs[0]["tokens"] == sum(map(chat.real_tokens, range(8))) / 8
     assert f"{finetune.report.tokens_per_second(runs[1]):,.0f}" in printed
+    assert f"{runs[3]['ms'] / runs[3]['products_ms']:.2f}" in printed
     assert runs[1]["graph_breaks"] == 0 and chart.read_bytes().startswith(b"\x89PNG")
     assert main(["bench", "--load", str(path)]) == 0 and capsys.readouterr().out == printed
 

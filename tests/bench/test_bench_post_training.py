@@ -1,4 +1,4 @@
-"""The `token-heads` and `trainers` suites, at tiny sizes."""
+"""The `token-heads`, `lora` and `trainers` suites, at tiny sizes."""
 
 import json
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from liger_ops.__main__ import main
-from liger_ops.bench import cli, token_heads, trainers
+from liger_ops.bench import cli, lora, products, token_heads, trainers
 from tests.bench.test_bench import HostProbe
 from tests.bench.test_bench_steps import TINY
 
@@ -26,7 +26,7 @@ def run_and_reload(suite, folder, monkeypatch, capsys):
 
 def test_token_heads_are_checked_against_trl(tmp_path, monkeypatch, capsys, reference):
     monkeypatch.setattr(token_heads, "SHAPES", [token_heads.Shape(16, 8, 64, 12)])
-    monkeypatch.setattr(token_heads, "ROUNDS", 1)
+    monkeypatch.setattr(products, "ROUNDS", 1)
     monkeypatch.setattr(token_heads, "find_spec", lambda name: name == "trl")
     # In Inductor's place, a peer that doubles its first result.
     monkeypatch.setattr(torch, "compile", lambda f, **_: lambda *a: (2 * f(*a)[0], *f(*a)[1:]))
@@ -34,6 +34,16 @@ def test_token_heads_are_checked_against_trl(tmp_path, monkeypatch, capsys, refe
     outcomes = [{n: "us" in t for n, t in case["implementations"].items()} for case in cases]
     with_peers = {"ours": True, "TRL": True, "inductor": False}
     assert outcomes == [with_peers, with_peers, {"ours": True}, with_peers]
+
+
+def test_lora_layers_are_checked_against_peft(tmp_path, monkeypatch, capsys, reference):
+    for name, size in {"TOKENS": 9, "HIDDEN": 64, "KEYS": 32, "INTERMEDIATE": 64}.items():
+        monkeypatch.setattr(lora, name, size)
+    monkeypatch.setattr(products, "ROUNDS", 1)
+    monkeypatch.setattr(torch, "compile", lambda f, **_: lambda x: [2 * y for y in f(x)])
+    for case in run_and_reload("lora", tmp_path, monkeypatch, capsys):
+        outcomes = {name: "us" in timing for name, timing in case["implementations"].items()}
+        assert outcomes == {"ours": True, "peft": True, "peft, inductor": "dropout" in case["case"]}
 
 
 def test_trainers_reach_the_same_loss(tmp_path, monkeypatch, capsys, reference):

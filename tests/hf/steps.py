@@ -13,7 +13,7 @@ import liger_ops
 from tests.support.checks import Recorder
 
 FUSED_LOSS, ATTENTION = "fused_linear_cross_entropy", "varlen_attention"
-# The two losses and attention are composites, which reach the dispatcher as these.
+# The losses, attention and LoRA are composites, which reach the dispatcher as these.
 PUBLIC_NAMES = {
     "cross_entropy_rows": "cross_entropy",
     "linear_cross_entropy_rows": FUSED_LOSS,
@@ -24,6 +24,8 @@ PUBLIC_NAMES = {
     "linear_divergence_rows": "fused_linear_divergence",
     "linear_divergence_early": "fused_linear_divergence",
     "varlen_attention_forward": ATTENTION,
+    "lora_projections": "lora_linear",
+    "lora_mlp": "lora_linear",
 }
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}

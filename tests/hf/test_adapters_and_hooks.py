@@ -7,6 +7,7 @@ import torch
 
 import liger_ops
 
+from .adapters import changed_pair, either_order, lora
 from .families import FAMILY, batch, build, ops_on_uneven_batches
 from .steps import (
     CLOSE,
@@ -20,31 +21,6 @@ from .steps import (
 )
 
 pytestmark = cpu_only
-either_order = pytest.mark.parametrize("order", ["patch first", "patch last"])
-
-
-def changed_pair(name, order, change, **settings):
-    """A stock model and a patched one. `change` edits each in place, or returns its replacement."""
-    stock, patched = build(name, **settings), build(name, **settings)
-    if order == "patch first":
-        liger_ops.patch(patched)
-    models = []
-    for model in (stock, patched):
-        torch.manual_seed(1)
-        result = change(model)
-        models.append(result if isinstance(result, torch.nn.Module) else model)
-    if order == "patch last":
-        liger_ops.patch(models[1])
-    return models
-
-
-def lora(targets="all-linear", **options):
-    import peft
-
-    config = peft.LoraConfig(
-        r=4, target_modules=targets, init_lora_weights=False, task_type="CAUSAL_LM", **options
-    )
-    return lambda model: peft.get_peft_model(model, copy.deepcopy(config))
 
 
 @either_order
@@ -52,7 +28,9 @@ def lora(targets="all-linear", **options):
 def test_lora(name, order):
     stock, patched = changed_pair(name, order, lora())
     actual = compare(patched, stock, batch("padded"))
-    assert actual.ops == ops_on_uneven_batches(name)
+    assert actual.ops - {"swiglu", "geglu"} == ops_on_uneven_batches(name) - {"swiglu", "geglu"} | {
+        "lora_linear"
+    }
     assert all("lora" in name for name in actual.values.keys() - {"loss"})
 
 

@@ -9,6 +9,7 @@ from transformers.modeling_outputs import CausalLMOutput
 
 import liger_ops
 
+from .adapters import changed_pair, either_order, lora
 from .families import DECODER, EVERY_TOKEN, VOCAB, batch, build, pair, right_padded
 from .steps import (
     CLOSE,
@@ -21,7 +22,6 @@ from .steps import (
     seen_ops,
     tokens_in_layers,
 )
-from .test_adapters_and_hooks import changed_pair, either_order, lora
 
 pytestmark = [
     cpu_only,

@@ -9,9 +9,9 @@ from torch import nn
 
 import liger_ops
 
+from .adapters import changed_pair, either_order
 from .families import EVERY_TOKEN, WIDTH, batch, build, padded_batch, pair, right_padded
 from .steps import CLOSE, Compiled, TokenCounter, compare, cpu_only, kinds, tokens_in_layers
-from .test_adapters_and_hooks import changed_pair, either_order
 
 pytestmark = [cpu_only, pytest.mark.filterwarnings("ignore:patch. the stock code runs")]
 

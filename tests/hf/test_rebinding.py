@@ -9,9 +9,9 @@ from transformers.models.llama import modeling_llama
 
 import liger_ops
 
+from .adapters import either_order
 from .families import batch, build, right_padded
 from .steps import FUSED_LOSS, Compiled, assert_same, compare, cpu_only, kinds, step
-from .test_adapters_and_hooks import either_order
 
 pytestmark = cpu_only
 

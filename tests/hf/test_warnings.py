@@ -13,9 +13,9 @@ from transformers.models.llama import modeling_llama
 
 import liger_ops
 
+from .adapters import changed_pair, either_order, lora
 from .families import DECODER, WIDTH, WINDOW, batch, build, pair, right_padded
 from .steps import ATTENTION, Compiled, compare, cpu_only, kinds
-from .test_adapters_and_hooks import changed_pair, either_order, lora
 
 pytestmark = cpu_only
 

@@ -239,7 +239,6 @@ def needs_static_shapes(tensor: Tensor) -> bool:
 # What `patch` needs to know of modules, their hooks and their wrappers
 
 # A module's own dicts. Unlike `named_children` and its kin, they keep None and repeated values.
-own_modules = attrgetter("_modules")
 own_parameters = attrgetter("_parameters")
 own_buffers = attrgetter("_buffers")
 # The attribute under which `nn.Module.compile` keeps the compiled call.
@@ -250,6 +249,11 @@ COMPOSABLE_PACKAGE = "torch.distributed._composable"
 FLAT_PARAMETER = "_flat_param"
 # The attributes under which FSDP1, activation checkpointing and torch.compile hold a module.
 _WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+
+
+def own_modules(module: torch.nn.Module) -> Any:
+    """As `own_parameters`, but a function, since Dynamo cannot trace an `attrgetter`."""
+    return module._modules
 
 
 def flattened_shapes(wrapper: torch.nn.Module) -> list[tuple[torch.nn.Module, str, torch.Size]]:

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from liger_ops.bench.finetune.base_products import base_products
 from liger_ops.bench.finetune.report import progress_line
 from liger_ops.bench.finetune.setups import Task
 from liger_ops.bench.probe import synchronize
 from liger_ops.bench.results import Record
-from liger_ops.bench.steps.tasks import Settings
+from liger_ops.bench.steps.tasks import PATCHED, Settings
 from liger_ops.bench.steps.worker import Suite, Turn, compile_counts, gradient_norm, needs_dry_run
 from torch_library_defs.core import torch_internals
 
@@ -23,6 +24,7 @@ BATCHES = 8
 # A set-up with compiled layers sees this many batch shapes in all, to count its graphs.
 SHAPES = 50
 _LORA_RANK = 16
+_LEARNING_RATE = 1e-4
 
 
 def _with_lora(model: Any) -> Any:
@@ -51,6 +53,7 @@ class Finetuning:
             self.forward = torch.compile(self.model, backend=settings.backend)
         self.batches = [self.batch(index) for index in range(BATCHES)]
         self.parameters = [p for p in self.model.parameters() if p.requires_grad]
+        self.optimizer: torch.optim.Optimizer | None = None
 
     def batch(self, index: int) -> dict[str, Any]:
         batch = self.task.workload.batch(index, self.task.variant.flattened)
@@ -65,6 +68,8 @@ class Finetuning:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.task.workload.lora):
             loss = self.forward(**batch, use_cache=False).loss
         loss.backward()
+        if self.optimizer is not None:
+            self.optimizer.step()
         return loss.detach()
 
     def seconds(self, batches: list[dict[str, Any]]) -> float:
@@ -74,6 +79,18 @@ class Finetuning:
             self.step(batch)
         synchronize(self.device)
         return time.perf_counter() - start
+
+    def base_product_seconds(self, rounds: int) -> float:
+        """The best pass over the batches' base products alone."""
+        run = base_products(self.model, self.task.workload, BATCHES)
+        passes = []
+        for _ in range(rounds):
+            synchronize(self.device)
+            start = time.perf_counter()
+            run()
+            synchronize(self.device)
+            passes.append(time.perf_counter() - start)
+        return min(passes)
 
     def seconds_on_shared_device(self, batches: list[dict[str, Any]]) -> float:
         """As `seconds`, but frees memory after each step and retries a step that runs out of it."""
@@ -123,12 +140,19 @@ def _measure(task: Task, settings: Settings, turn: Turn) -> tuple[Finetuning, Re
             torch.cuda.empty_cache()
         turn.wait()
         training = Finetuning(task, settings)
+    # These come before any update, so that they can be compared between set-ups.
+    figures["loss"] = training.step(training.batches[0]).item()
+    figures["gradient_norm"] = gradient_norm(training.parameters)
+    if task.workload.optimizer:
+        training.optimizer = torch.optim.AdamW(training.parameters, _LEARNING_RATE, fused=True)
     training.seconds(training.batches)
     on_gpu = training.device.type == "cuda"
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(training.device)
     passes = [training.seconds(training.batches) for _ in range(settings.rounds)]
     peak = torch.cuda.max_memory_allocated(training.device) if on_gpu else 0
+    if task.workload.lora and setup.name.startswith(PATCHED):
+        figures["products_ms"] = training.base_product_seconds(settings.rounds) * 1e3 / BATCHES
     training.seconds([training.batch(i) for i in range(BATCHES, figures.get("shapes", 0))])
     return training, {
         **figures,
@@ -136,8 +160,6 @@ def _measure(task: Task, settings: Settings, turn: Turn) -> tuple[Finetuning, Re
         "ms": min(passes) * 1e3 / BATCHES,
         "passes_ms": [seconds * 1e3 / BATCHES for seconds in passes],
         "peak_bytes": peak,
-        "loss": training.step(training.batches[0]).item(),
-        "gradient_norm": gradient_norm(training.parameters),
         **compile_counts(),
     }
 

@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -33,10 +33,12 @@ class Workload:
     packed: bool = False
     lora: bool = False
     longest: int = 2048  # the most tokens in one conversation
+    optimizer: bool = False  # whether a step ends with AdamW's
 
     @property
     def name(self) -> str:
-        return ("packed" if self.packed else "chat") + (", LoRA" if self.lora else "")
+        kind = "packed" if self.packed else "chat"
+        return kind + ", LoRA" * self.lora + ", AdamW" * self.optimizer
 
     def conversations(self, index: int) -> list[tuple[Tensor, Tensor]]:
         """The tokens and labels of each conversation of a batch. Prompts are labelled -100."""
@@ -78,6 +80,8 @@ class Workload:
         return sum(len(ids) for ids, _ in self.conversations(index))
 
 
+_8B = MODELS["Llama-3-8B"]
+_WHOLE_8B = replace(_8B, config={**_8B.config, "num_hidden_layers": 32})
 WORKLOADS = (
     Workload(MODELS["Llama-3.2-1B"]),
     Workload(MODELS["Llama-3.2-1B"], packed=True),
@@ -86,4 +90,5 @@ WORKLOADS = (
     Workload(QWEN3_MOE, packed=True),
     Workload(MODELS["Llama-3-8B"], lora=True),
     Workload(MODELS["Llama-3.2-1B"], lora=True),
+    Workload(_WHOLE_8B, lora=True, optimizer=True),
 )
