@@ -8,6 +8,9 @@ from typing import Any
 import torch
 
 _SMALLEST_BUFFER = 32 * 1024
+# The dtypes of x and of an adapter's products that the LoRA kernels take, and the highest rank.
+_LORA_DTYPES = {(torch.bfloat16,) * 2, (torch.float16,) * 2, (torch.bfloat16, torch.float32)}
+_MOST_LORA_RANK = 64
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -28,6 +31,7 @@ class DeviceProfile:
         float64: whether it computes in float64. If not, scalars are passed as float32.
         launch_options: more options for Triton's compiler.
         approximate_log: whether it has NVIDIA's instruction for an approximate logarithm.
+        matrix_units: whether `tl.dot` runs fp16, bf16 and TF32 on units made for it.
     """
 
     cores: int
@@ -43,6 +47,7 @@ class DeviceProfile:
     float64: bool = True
     launch_options: Mapping[str, Any] = field(default_factory=dict)
     approximate_log: bool = False
+    matrix_units: bool = False
 
     def __post_init__(self) -> None:
         for name in ("cores", "warp_size", "max_threads", "max_programs", "threads_per_core"):
@@ -86,6 +91,7 @@ class DeviceProfile:
             staging_bytes=shared_bytes,
             bulk_prefetch=major >= 9,
             approximate_log=True,
+            matrix_units=major >= 8,
         )
 
     @classmethod
@@ -137,7 +143,7 @@ BUILT_IN: dict[str, Callable[[Any], DeviceProfile]] = {
     "npu": lambda npu: DeviceProfile.ascend(npu.vector_core_num),
 }
 # Few cores, so that small inputs also loop and sum partial results.
-_INTERPRETER = DeviceProfile(cores=2, threads_per_core=256)
+_INTERPRETER = DeviceProfile(cores=2, threads_per_core=256, matrix_units=True)
 _registered: dict[str, DeviceProfile | None] = {}
 
 
@@ -167,3 +173,11 @@ def has_flash_attention(device: torch.device, dtype: torch.dtype, head_size: int
         return False
     capable = torch.cuda.get_device_capability(device) >= (8, 0)
     return capable and torch.backends.cuda.is_flash_attention_available()
+
+
+def has_lora_kernels(
+    device: torch.device, dtype: torch.dtype, adapter_dtype: torch.dtype, rank: int
+) -> bool:
+    """Whether the narrow products of LoRA run as kernels of ours, rather than as PyTorch's."""
+    suits = rank <= _MOST_LORA_RANK and (dtype, adapter_dtype) in _LORA_DTYPES
+    return suits and profile_of(device).matrix_units

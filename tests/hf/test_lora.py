@@ -108,7 +108,6 @@ def test_checkpointing_with_dropout(reentrant, device, kernels):
     [
         ({"use_rslora": True, "lora_alpha": 3}, FUSED),
         ({"rank_pattern": {"k_proj": 2, "up_proj": 7}, "alpha_pattern": {"v_proj": 1}}, FUSED),
-        ({"rank_pattern": {"down_proj": 65}}, {3: 1, 2: 1, 1: 2}),
         ({"targets": ["q_proj", "v_proj"]}, {2: 1}),
         ({"targets": ["gate_proj", "down_proj"]}, {1: 2}),
         ({"bias": "all"}, FUSED),

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.fresh_process import output_of
-from tests.support.profiles import KB
+from tests.support.profiles import KB, PROFILES
 
 pytest.importorskip("triton")
 
@@ -22,7 +22,8 @@ def kernel_names():
     return sorted(kernel.name for kernel in kernels)
 
 
-def variants_for(target, unused=()):
+def variants_for(target):
+    unused = () if PROFILES[target].matrix_units else "liger_lora_"
     script = Path(__file__).with_name("ahead_of_time.py")
     printed = output_of(script, target, TRITON_INTERPRET=None)
     built = [json.loads(line) for line in printed.splitlines()]
@@ -47,6 +48,6 @@ def test_every_kernel_compiles_within_the_limits(target, shared_bytes):
 
 
 def test_ascend_plans_count_all_that_the_kernels_keep_live():
-    for variant in variants_for("ascend", unused="liger_lora_"):
+    for variant in variants_for("ascend"):
         assert 0 < variant["live"] <= variant["planned"] <= 0.9 * 192 * KB, variant
         assert not variant["float64"], variant

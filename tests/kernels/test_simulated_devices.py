@@ -14,7 +14,7 @@ from tests.support.op_table import OP, OPS, each_op
 
 # Three cores and five programs, so that small inputs outnumber them.
 PROFILES = {
-    "amd": replace(DeviceProfile.amd(3), max_programs=5),
+    "amd": replace(DeviceProfile.amd(3), max_programs=5, matrix_units=True),
     "xpu": replace(DeviceProfile.intel_xpu(3), max_programs=5),
     "ascend": DeviceProfile.ascend(3),
 }
@@ -45,7 +45,7 @@ def launches(request, interpreted, monkeypatch):
 
 
 def has_kernels(op):
-    return not (op.uses_matrix_units and profile_of(torch.device("cpu")).buffer_bytes)
+    return profile_of(torch.device("cpu")).matrix_units or not op.uses_matrix_units
 
 
 @each_op(*OP)

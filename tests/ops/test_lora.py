@@ -171,8 +171,8 @@ def test_what_is_saved_under_autocast(backend, device):
     maker = Maker(device, runnable(BF16, device), F32)
     with torch.autocast(device.type, maker.dtype):
         assert saved_sizes(LINEAR, LINEAR.sample(maker, masked=False))[0] == [4]
-        # Two narrows, gate and up, but not their product.
-        assert saved_sizes(MLP, MLP.sample(maker, outputs=40))[0] == [4 + 12, 20, 40, 40]
+        # The narrows, gate and up, but not their product.
+        assert saved_sizes(MLP, MLP.sample(maker, outputs=40))[0] == [4 + 12 + 20, 40, 40]
         op = OP["lora_projections"]
         arguments = op.sample(maker)
         sizes, saved = saved_sizes(op, arguments)

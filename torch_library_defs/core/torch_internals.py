@@ -121,11 +121,6 @@ def assert_on_device(condition: Tensor, message: str) -> None:
     torch._assert_async(condition, message)
 
 
-def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """`target.copy_(source)` for each pair, in one launch if their layouts allow."""
-    torch._foreach_copy_(targets, sources)
-
-
 def flash_attention(*args: Any, **options: Any) -> Any:
     return torch.ops.aten._flash_attention_forward.default(*args, **options)
 

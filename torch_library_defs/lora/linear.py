@@ -12,8 +12,14 @@ from ..core.axes import ROWS, Axes
 from ..core.gradients import Gradients
 from ..core.op import Composite, Op
 from . import projection
-from .group import Casts, Group, as_matrix
-from .products import PORTABLE, Products
+from .products import (
+    PORTABLE,
+    Products,
+    add_base_grad_x,
+    add_base_products,
+    as_matrix,
+    fill_base_grads,
+)
 from .projection import NAME, SUFFIXES, WRT, Projection, bind_projections
 
 _ARGUMENTS = f"Tensor x, bool rounds, {projection.SLOTS}"
@@ -48,11 +54,9 @@ def _reference(x: Tensor, rounds: bool, projections: list[Projection]) -> tuple[
 def forward(
     products: Products, results: Any, x: Tensor, rounds: bool, projections: list[Projection]
 ) -> Callable[[], None]:
-    casts, x = Casts(), as_matrix(x)
-    group = Group(products, projections, results[0], casts)
-    casts.run()
-    group.fill_narrow(x)
-    return partial(group.project, results[1:], x)
+    x, outs = as_matrix(x), [as_matrix(out) for out in results[1 : 1 + len(projections)]]
+    products.forward(results[0], 0, outs, x, projections)
+    return partial(add_base_products, outs, x, projections)
 
 
 lora_projections = Op(
@@ -85,7 +89,7 @@ def _check_backward(
     upstream: Upstream, x: Tensor, rounds: bool, projections: list[Projection]
 ) -> None:
     _check(x, rounds, projections)
-    projection.check_narrow("narrow", upstream.narrow, x, projections)
+    projection.check_narrow(upstream.narrow, x, projections)
     for each, grad, suffix in zip(projections, upstream.grads(projections), SUFFIXES, strict=False):
         if grad is None:
             checks.reject(f"grad{suffix}", "be a tensor", None, TypeError)
@@ -120,17 +124,18 @@ def backward(
     rounds: bool,
     projections: list[Projection],
 ) -> None:
-    casts, x, grad_x = Casts(), as_matrix(x), as_matrix(results[0])
-    group = Group(products, projections, upstream.narrow, casts)
-    casts.run()
+    x, grad_x, narrow = as_matrix(x), as_matrix(results[0]), upstream.narrow
     grads = [as_matrix(grad) for grad in upstream.grads(projections)]
     # A base layer with its own product may return another dtype than x's.
-    grads = [grad if grad.dtype is x.dtype else grad.to(group.narrow.dtype) for grad in grads]
-    wanted = projection.by_projection(results)[: len(projections)]
-    grad_narrow = group.grad_narrow(grads, grad_x is not None, wanted)
-    group.fill_grads(wanted, x, grads, grad_narrow)
+    grads = [grad if grad.dtype is x.dtype else grad.to(narrow.dtype) for grad in grads]
+    wanted, xs = projection.by_projection(results)[: len(grads)], [x] * len(grads)
+    grad_narrow = narrow.new_empty(narrow.shape)
+    if grad_x is not None or any(found.lora_a is not None for found in wanted):
+        products.backward(grad_narrow, 0, grad_x, grads, projections)
+    products.fill_adapter_grads(wanted, xs, grads, narrow, grad_narrow, projections)
+    fill_base_grads(wanted, xs, grads)
     if grad_x is not None:
-        group.fill_grad_x(grad_x, grads, grad_narrow)
+        add_base_grad_x(grad_x, grads, projections)
 
 
 lora_projections_backward = Op(

@@ -17,8 +17,14 @@ from ..core.matmul import compact
 from ..core.op import Op
 from ..gated import ACTIVATIONS, gated_reference
 from . import projection
-from .group import Casts, Group, as_matrix
-from .products import PORTABLE, Products
+from .products import (
+    PORTABLE,
+    Products,
+    add_base_grad_x,
+    add_base_products,
+    as_matrix,
+    fill_base_grads,
+)
 from .projection import SUFFIXES, Projection, bind_projections
 
 _ARGUMENTS = f"str activation, Tensor x, bool rounds, {projection.SLOTS}"
@@ -29,16 +35,6 @@ class Mlp(NamedTuple):
     x: Tensor
     # Whether the adapters are rounded to x's dtype, as autocast would round them.
     rounds: bool
-
-
-class Saved(NamedTuple):
-    """The forward's results after the MLP's own."""
-
-    narrow: Tensor
-    down_narrow: Tensor
-    # The results of the base layers alone.
-    gate: Tensor
-    up: Tensor
 
 
 def _check(call: Mlp, projections: list[Projection]) -> None:
@@ -56,11 +52,11 @@ def _check(call: Mlp, projections: list[Projection]) -> None:
 
 
 def _allocate(call: Mlp, projections: list[Projection]) -> tuple[Tensor, ...]:
+    """The result, the three narrows, and the results of the base layers of gate and up."""
     x, (gate, up, down) = call.x, projections
     dtype = projection.adapter_dtype(x, call.rounds, projections)
-    narrows = [projection.empty_narrow(x, dtype, group) for group in ((gate, up), (down,))]
     out, *bases = [projection.empty_result(x, each) for each in (down, gate, up)]
-    return out, *narrows, *bases
+    return out, projection.empty_narrow(x, dtype, projections), *bases
 
 
 def _reference(call: Mlp, projections: list[Projection]) -> tuple[Tensor, ...]:
@@ -69,38 +65,33 @@ def _reference(call: Mlp, projections: list[Projection]) -> tuple[Tensor, ...]:
     narrows, bases, (gate, up) = zip(*of_both, strict=True)
     hidden = gated_reference(gate, up, call.activation)
     down_narrow, _, out = projection.reference(hidden, projections[2], dtype)
-    return out, torch.cat(narrows, -1), down_narrow, *bases
+    return out, torch.cat((*narrows, down_narrow), -1), *bases
 
 
-def _groups(products: Products, saved: Saved, projections: list[Projection]) -> tuple[Group, Group]:
-    casts = Casts()
-    gate_up = Group(products, projections[:2], saved.narrow, casts)
-    down = Group(products, projections[2:], saved.down_narrow, casts)
-    casts.run()
-    return gate_up, down
+def _down_offset(projections: list[Projection]) -> int:
+    return projections[0].lora_a.shape[0] + projections[1].lora_a.shape[0]
 
 
 def forward(
     products: Products, results: Sequence[Tensor], call: Mlp, projections: list[Projection]
 ) -> Callable[[], None]:
-    saved, x = Saved(*results[1:]), as_matrix(call.x)
-    gate_up, down = _groups(products, saved, projections)
-    gate_up.fill_narrow(x)
-    gate, up = gate_up.deferred((saved.gate, saved.up))
-    for base, each in ((gate.base, projections[0]), (up.base, projections[1])):
+    x, narrow, gate_up, down = as_matrix(call.x), results[1], projections[:2], projections[2:]
+    out, *bases = map(as_matrix, (results[0], *results[2:]))
+    for base, each in zip(bases, gate_up, strict=True):
         assert each.weight is not None
         if each.bias is None:
             torch.mm(x, compact(each.weight).t(), out=base)
         else:
             torch.addmm(each.bias, x, compact(each.weight).t(), out=base)
-    hidden = torch.empty_like(gate.base)
-    products.gated(hidden, gate, up, call.activation)
-    down.fill_narrow(hidden)
-    return partial(down.project, results[:1], hidden)
+    products.forward(narrow, 0, (), x, gate_up)
+    hidden = torch.empty_like(bases[0])
+    products.gated(hidden, (), bases, narrow, gate_up, call.activation)
+    products.forward(narrow, _down_offset(projections), [out], hidden, down)
+    return partial(add_base_products, [out], hidden, down)
 
 
 lora_mlp = Op(
-    f"lora_mlp({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    f"lora_mlp({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
     bind=(Mlp, bind_projections),
     check=_check,
     allocate=_allocate,
@@ -114,29 +105,25 @@ lora_mlp = Op(
 class Upstream(NamedTuple):
     grad: Tensor
     needs: int
+    narrow: Tensor
+    gate: Tensor
+    up: Tensor
 
 
-def _check_backward(
-    upstream: Upstream, saved: Saved, call: Mlp, projections: list[Projection]
-) -> None:
+def _check_backward(upstream: Upstream, call: Mlp, projections: list[Projection]) -> None:
     _check(call, projections)
     x, (gate, up, down) = call.x, projections
-    projection.check_narrow("narrow", saved.narrow, x, (gate, up))
-    projection.check_narrow("down_narrow", saved.down_narrow, x, (down,))
-    results = (("grad", upstream.grad, down), ("gate", saved.gate, gate), ("up", saved.up, up))
+    projection.check_narrow(upstream.narrow, x, projections)
+    results = ("grad", upstream.grad, down), ("gate", upstream.gate, gate), ("up", upstream.up, up)
     for name, tensor, each in results:
         checks.gradient(name, tensor, (*x.shape[:-1], each.lora_b.shape[0]), x)
 
 
-def _allocate_backward(
-    upstream: Upstream, saved: Saved, call: Mlp, projections: list[Projection]
-) -> Gradients:
+def _allocate_backward(upstream: Upstream, call: Mlp, projections: list[Projection]) -> Gradients:
     return projection.allocate_gradients(upstream.needs, call.x, projections)
 
 
-def _reference_backward(
-    upstream: Upstream, saved: Saved, call: Mlp, projections: list[Projection]
-) -> Gradients:
+def _reference_backward(upstream: Upstream, call: Mlp, projections: list[Projection]) -> Gradients:
     def mlp(x: Tensor, slots: list[Projection]) -> Tensor:
         return _reference(call._replace(x=x), slots)[0]
 
@@ -147,38 +134,38 @@ def backward(
     products: Products,
     results: Gradients,
     upstream: Upstream,
-    saved: Saved,
     call: Mlp,
     projections: list[Projection],
 ) -> None:
-    gate_up, down = _groups(products, saved, projections)
-    gate, up = gate_up.deferred((saved.gate, saved.up))
-    grad_x, (*of_gate_up, of_down) = as_matrix(results[0]), projection.by_projection(results)
-    goes_on = grad_x is not None or any(each is not None for found in of_gate_up for each in found)
+    narrow, gate_up, down = upstream.narrow, projections[:2], projections[2:]
+    x, grad_x, grad, *bases = map(as_matrix, (call.x, results[0], upstream.grad, *upstream[3:]))
+    wanted, grad_narrow = projection.by_projection(results), narrow.new_empty(narrow.shape)
+    goes_on = grad_x is not None or any(each is not None for each in (*wanted[0], *wanted[1]))
+    needs_hidden = wanted[2].lora_a is not None or wanted[2].weight is not None
 
-    grad = [as_matrix(upstream.grad)]
-    grad_narrow, hidden = down.grad_narrow(grad, goes_on, [of_down]), None
-    if of_down.lora_a is not None or of_down.weight is not None:
-        hidden = gate.base.new_empty(gate.base.shape)
+    hidden = bases[0].new_empty(bases[0].shape) if needs_hidden else None
+    # The first holds the gradient of the product until the gate's takes its place.
+    grads = [base.new_empty(base.shape) for base in bases] if goes_on else []
+    if goes_on or wanted[2].lora_a is not None:
+        grad_hidden = grads[0] if goes_on else None
+        products.backward(grad_narrow, _down_offset(projections), grad_hidden, [grad], down)
     if goes_on:
-        # The product's gradient is overwritten by the gate's.
-        grads = [gate.base.new_empty(gate.base.shape) for _ in (gate, up)]
-        down.fill_grad_x(grads[0], grad, grad_narrow)
-        products.gated_backward((*grads, hidden), grads[0], gate, up, call.activation)
-    elif hidden is not None:
-        products.gated(hidden, gate, up, call.activation)
-    down.fill_grads([of_down], hidden, grad, grad_narrow)
+        add_base_grad_x(grads[0], [grad], down)
+    if goes_on or needs_hidden:
+        products.gated(hidden, grads, bases, narrow, gate_up, call.activation)
     if goes_on:
-        grad_narrow = gate_up.grad_narrow(grads, grad_x is not None, of_gate_up)
-        gate_up.fill_grads(of_gate_up, as_matrix(call.x), grads, grad_narrow)
-        if grad_x is not None:
-            gate_up.fill_grad_x(grad_x, grads, grad_narrow)
+        products.backward(grad_narrow, 0, grad_x, grads, gate_up)
+    if grad_x is not None:
+        add_base_grad_x(grad_x, grads, gate_up)
+    xs, of_results = (x, x, hidden), [*(grads or (None, None)), grad]
+    products.fill_adapter_grads(wanted, xs, of_results, narrow, grad_narrow, projections)
+    fill_base_grads(wanted, xs, of_results)
 
 
 lora_mlp_backward = Op(
-    "lora_mlp_backward(Tensor grad, int needs, Tensor narrow, Tensor down_narrow, Tensor gate, "
-    f"Tensor up, {_ARGUMENTS}) -> {projection.GRADIENTS}",
-    bind=(Upstream, Saved, Mlp, bind_projections),
+    "lora_mlp_backward(Tensor grad, int needs, Tensor narrow, Tensor gate, Tensor up, "
+    f"{_ARGUMENTS}) -> {projection.GRADIENTS}",
+    bind=(Upstream, Mlp, bind_projections),
     check=_check_backward,
     allocate=_allocate_backward,
     reference=_reference_backward,

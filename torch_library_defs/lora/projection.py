@@ -78,11 +78,27 @@ def bind_projections(names: tuple[str, ...]) -> Callable[[tuple[Any, ...]], list
     return lambda args: from_flat(args[start:])
 
 
+def _is_sound(a: Any, b: Any, weight: Tensor | None, x: Tensor, width: int) -> bool:
+    """The usual call, in a fraction of the host time that finding a fault takes."""
+    if a is None or b is None or weight is None or b.dim() != 2:
+        return False
+    (outputs, rank), device = b.shape, x.device
+    return (
+        (a.shape, weight.shape) == ((rank, width), (outputs, width))
+        and rank > 0
+        and (a.device, b.device, weight.device, weight.dtype) == (device, device, device, x.dtype)
+        and a.dtype in checks.FLOATS
+        and b.dtype in checks.FLOATS
+    )
+
+
 def check_projection(
     projection: Projection, suffix: str, x: Tensor, shape: tuple[int, ...]
 ) -> None:
     """For an input of that shape, with x's dtype and device."""
     a, b, _, weight, bias, base, mask = projection
+    if bias is None and base is None and mask is None and _is_sound(a, b, weight, x, shape[-1]):
+        return
     for name, tensor in (("lora_a", a), ("lora_b", b)):
         if tensor is None:
             checks.reject(name + suffix, "be a tensor", None, TypeError)
@@ -128,8 +144,9 @@ def empty_narrow(x: Tensor, dtype: torch.dtype, projections: Sequence[Projection
     return x.new_empty((*x.shape[:-1], sum([p.lora_a.shape[0] for p in projections])), dtype=dtype)
 
 
-def check_narrow(name: str, narrow: Tensor, x: Tensor, projections: Sequence[Projection]) -> None:
-    checks.gradient(name, narrow, (*x.shape[:-1], sum([p.lora_a.shape[0] for p in projections])), x)
+def check_narrow(narrow: Tensor, x: Tensor, projections: Sequence[Projection]) -> None:
+    ranks = sum([each.lora_a.shape[0] for each in projections])
+    checks.gradient("narrow", narrow, (*x.shape[:-1], ranks), x)
 
 
 def empty_result(x: Tensor, projection: Projection) -> Tensor:

@@ -1,6 +1,7 @@
-"""The products of LoRA on a GPU.
+"""Launches the LoRA kernels.
 
-cuBLAS runs a plain narrow product at the speed of memory for any rank, so it keeps those.
+A step of a small model is limited by the host, so all the narrow products of an op take one launch
+in forward and two in backward, with no cast or view.
 """
 
 from collections.abc import Sequence
@@ -9,153 +10,154 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_library_defs.core.matmul import add_product
 from torch_library_defs.lora import linear, mlp
-from torch_library_defs.lora.products import PORTABLE, Deferred, Products
+from torch_library_defs.lora.products import PORTABLE, Products, as_matrix
+from torch_library_defs.lora.projection import Grads, Projection
 
 from ...backend import INTERPRETING, kernel_for
-from ...devices import profile_of
-from ..runtime.elementwise import plan_blocks
+from ...devices import has_lora_kernels, profile_of
 from ..runtime.rows import Operand, block_tiles
 from ..runtime.tiling import ceil_div
-from . import dropout, low_rank, plans, split
+from . import backward, forward, gated, plans
 
 
-def _rows(matrix: Tensor | None) -> Operand | None:
-    """For a matrix with adjacent columns. It takes less host time than `as_rows`."""
-    if matrix is None:
+def _rows(tensor: Tensor | None) -> Operand | None:
+    if tensor is None:
         return None
-    return matrix.view(torch.uint8) if matrix.dtype is torch.bool else matrix, matrix.stride(0)
+    if tensor.is_contiguous():
+        return (tensor,)
+    matrix = as_matrix(tensor)
+    return matrix, matrix.stride(0)
 
 
-def _as_terms(factor: Tensor, scale: float) -> Tensor:
-    """`scale * factor`, for an fp32 `[K, r]`, as bf16 `[K, 3r]`: its three terms side by side."""
-    is_transposed = factor.stride(1) != 1
-    source = factor.t() if is_transposed else factor
-    (rows, width), dim = source.shape, 0 if is_transposed else 1
-    shape = (split.TERMS * rows, width) if is_transposed else (rows, split.TERMS * width)
-    terms = source.new_empty(shape, dtype=torch.bfloat16)
-    T = plan_blocks(profile_of(source.device), width, source.itemsize)
-    args = (*map(_rows, (*terms.chunk(split.TERMS, dim), source)), float(scale), rows)
-    split.split(source.device, block_tiles(rows, T), args, T)
-    return terms.t() if is_transposed else terms
+def _addend(projection: Projection) -> Operand | None:
+    if projection.bias is not None:
+        return projection.bias.contiguous(), 0
+    return _rows(projection.base)
 
 
-def _launch_gated(
-    results: Sequence[Tensor | None],
-    grad: Tensor | None,
-    gate: Deferred,
-    up: Deferred,
-    activation: str,
-) -> None:
-    (rows, width), device = gate.base.shape, gate.base.device
-    args: list[Any] = [*map(_rows, results), _rows(grad)]
-    for base, narrow, lora_b, scale in (gate, up):
-        args += _rows(base), _rows(narrow), lora_b, float(scale)
-    ranks = gate.narrow.shape[1], up.narrow.shape[1]
-    T, step = plans.plan_wide(profile_of(device), width), plans.rank_step(max(ranks))
-    low_rank.gated(device, block_tiles(rows, T), (*args, rows), T, *ranks, step, activation)
+def _slots(narrow: Tensor, offset: int, projections: Sequence[Projection]) -> tuple[Any, ...]:
+    sizes = tuple([(each.lora_a.shape[1], *each.lora_b.shape) for each in projections])
+    return plans.slots(sizes, offset, narrow.shape[-1])
+
+
+def _factors(projection: Projection) -> tuple[Any, ...]:
+    a, b, scale = projection[:3]
+    return a.contiguous(), b.contiguous(), float(scale), _rows(projection.mask)
+
+
+def _for_three(args: list[Any], each: int, count: int) -> list[Any]:
+    """Fills the places of the projections that are absent, which have so many arguments each."""
+    return args + [None] * (each * (3 - count))
 
 
 class _Kernels(Products):
-    def multiply(self, out: Tensor, a: Tensor, b: Tensor, scale: float = 1.0) -> None:
-        # Where dtypes differ, the activations are bf16 and the narrow factor is fp32.
-        if {a.dtype, b.dtype} != {torch.bfloat16, torch.float32} or not (a.numel() and b.numel()):
-            return super().multiply(out, a, b, scale)
-        if a.dtype is torch.float32:
-            out, a, b = out.t(), b.t(), a.t()
-        sums = b.new_empty((out.shape[0], split.TERMS * out.shape[1]))
-        add_product(sums, a, _as_terms(b, scale), first=True)
-        _add_up(out, sums.unflatten(1, (split.TERMS, -1)), 1)
-
-    def masked_narrow(self, out: Tensor, x: Tensor, mask: Tensor, lora_a: Tensor) -> None:
-        (rows, width), rank = x.shape, lora_a.shape[0]
-        T = plans.plan_narrow(profile_of(x.device), width, lora_a.itemsize)
-        step = plans.rank_step(rank)
-        args = (_rows(out), _rows(x), _rows(mask), lora_a, rows)
-        dropout.narrow(x.device, T.row_tiles(rows) * ceil_div(rank, step), args, T, rank, step)
-
-    def masked_grad_a(self, out: Tensor, x: Tensor, mask: Tensor, grad_narrow: Tensor) -> None:
-        (rows, width), rank = x.shape, grad_narrow.shape[1]
-        T = plans.plan_over_tokens(profile_of(x.device), width, x.itemsize)
-        step, splits = plans.rank_step(rank), plans.TOKEN_SPLITS
-        partials = x.new_empty((splits, rank, width), dtype=torch.float32)
-        args = (partials, _rows(x), _rows(mask), _rows(grad_narrow), rows)
-        tiles = splits * ceil_div(rank, step) * T.pieces
-        dropout.grad_a(x.device, tiles, args, T, rank, step, splits)
-        _add_up(out, partials, 0)
-
-    def widen(
+    def forward(
         self,
-        out: Tensor,
         narrow: Tensor,
-        factor: Tensor,
-        scale: float = 1.0,
-        addend: Tensor | None = None,
-        mask: Tensor | None = None,
+        offset: int,
+        results: Sequence[Tensor],
+        x: Tensor,
+        projections: Sequence[Projection],
     ) -> None:
-        # cuBLAS would first copy an addend that is a whole matrix.
-        is_plain = mask is None and (addend is None or addend.dim() == 1)
-        if (is_plain and narrow.dtype is out.dtype) or out.dtype is torch.float64:
-            return super().widen(out, narrow, factor, scale, addend, mask)
-        (rows, width), rank = out.shape, narrow.shape[1]
-        if addend is not None and addend.dim() == 1:
-            addend = addend.contiguous().expand(rows, width)
-        T = plans.plan_wide(profile_of(out.device), width)
-        args = (_rows(out), _rows(narrow), factor, float(scale), _rows(addend), _rows(mask), rows)
-        constants = (rank, plans.rank_step(rank), not factor.is_contiguous())
-        low_rank.widen(out.device, block_tiles(rows, T), args, T, *constants)
+        device, rows, slots = x.device, x.shape[0], _slots(narrow, offset, projections)
+        args: list[Any] = [narrow, _rows(x), rows]
+        for at, each in enumerate(projections):
+            out, addend = ((results[at],), _addend(each)) if results else (None, None)
+            args += out, *_factors(each), addend
+        T = plans.plan_rows(profile_of(device), slots)
+        args = _for_three(args, 6, len(projections))
+        forward.through_narrow(device, T.row_tiles(rows), args, T, *slots)
 
-    def gated(self, out: Tensor, gate: Deferred, up: Deferred, activation: str) -> None:
-        _launch_gated((out, None, None), None, gate, up, activation)
-
-    def gated_backward(
+    def backward(
         self,
-        results: Sequence[Tensor | None],
-        grad: Tensor,
-        gate: Deferred,
-        up: Deferred,
+        grad_narrow: Tensor,
+        offset: int,
+        grad_x: Tensor | None,
+        grads: Sequence[Tensor],
+        projections: Sequence[Projection],
+    ) -> None:
+        device, rows = grad_narrow.device, grads[0].shape[0]
+        args: list[Any] = [grad_narrow, _rows(grad_x), rows]
+        for grad, each in zip(grads, projections, strict=True):
+            args += _rows(grad), *_factors(each)
+        slots = _slots(grad_narrow, offset, projections)
+        T = plans.plan_rows(profile_of(device), slots)
+        args = _for_three(args, 5, len(projections))
+        backward.through_narrow(device, T.row_tiles(rows), args, T, *slots)
+
+    def fill_adapter_grads(
+        self,
+        wanted: Sequence[Grads],
+        xs: Sequence[Any],
+        grads: Sequence[Any],
+        narrow: Tensor,
+        grad_narrow: Tensor,
+        projections: Sequence[Projection],
+    ) -> None:
+        device, slots = narrow.device, _slots(narrow, 0, projections)
+        T, tiles, args = plans.plan_columns(profile_of(device)), 0, list[Any]()
+        for (a, b, _, _), x, grad, each, slot in zip(
+            wanted, xs, grads, projections, slots, strict=False
+        ):
+            args += a, b, _rows(x), _rows(grad), float(each.scale), _rows(each.mask)
+            tiles += 0 if a is None else ceil_div(slot.inputs, T.piece)
+            tiles += 0 if b is None else ceil_div(slot.outputs, T.piece)
+        rows = narrow.numel() // slots[0].narrow_width
+        args = [narrow.contiguous(), grad_narrow, rows, tiles, *args]
+        backward.adapters(device, tiles, _for_three(args, 6, len(projections)), T, *slots)
+
+    def gated(
+        self,
+        product: Tensor | None,
+        grads: Sequence[Tensor],
+        bases: Sequence[Tensor],
+        narrow: Tensor,
+        projections: Sequence[Projection],
         activation: str,
     ) -> None:
-        grad_gate, grad_up, product = results
-        _launch_gated((product, grad_gate, grad_up), grad, gate, up, activation)
-
-
-def _add_up(out: Tensor, sums: Tensor, dim: int) -> None:
-    if out.dtype is sums.dtype:
-        torch.sum(sums, dim, out=out)
-    else:
-        out.copy_(sums.sum(dim))
+        device, (rows, width) = narrow.device, bases[0].shape
+        args = [*map(_rows, (product, *(grads or (None, None)))), narrow.contiguous(), rows]
+        for base, each in zip(bases, projections, strict=True):
+            args += _rows(base), each.lora_b.contiguous(), float(each.scale)
+        T, slots = plans.plan_gated(profile_of(device), width), _slots(narrow, 0, projections)
+        gated.with_terms(device, block_tiles(rows, T), args, T, *slots[:2], activation)
 
 
 _KERNELS = _Kernels()
 
 
-def _products_for(x: Tensor, narrow: Tensor) -> Products:
-    """PyTorch's, where `tl.dot` does not serve."""
-    if narrow.dtype is torch.float64 or x.numel() == 0 or profile_of(x.device).buffer_bytes:
-        return PORTABLE
-    # The interpreter multiplies bf16 as if it were an integer.
-    return PORTABLE if INTERPRETING and x.dtype is torch.bfloat16 else _KERNELS
+def _products_for(x: Tensor, narrow: Tensor, projections: Sequence[Projection]) -> Products:
+    rank, dtypes = max([each.lora_a.shape[0] for each in projections]), (x.dtype, narrow.dtype)
+    if INTERPRETING:
+        # It has no TF32 to lose digits to, but it multiplies bf16 as if that were an integer.
+        serves = {*dtypes} <= {torch.float16, torch.float32}
+        dtypes = (torch.float16, torch.float16) if serves else (torch.float64, torch.float64)
+    return _KERNELS if has_lora_kernels(x.device, *dtypes, rank) and x.numel() else PORTABLE
 
 
 @kernel_for(linear.lora_projections)
-def forward(results: Sequence[Tensor], x: Tensor, *args: Any) -> Any:
-    return linear.forward(_products_for(x, results[0]), results, x, *args)
+def project(results: Any, x: Tensor, rounds: bool, projections: list[Projection]) -> Any:
+    products = _products_for(x, results[0], projections)
+    return linear.forward(products, results, x, rounds, projections)
 
 
 @kernel_for(linear.lora_projections_backward)
-def backward(results: Any, upstream: linear.Upstream, x: Tensor, *args: Any) -> None:
-    linear.backward(_products_for(x, upstream.narrow), results, upstream, x, *args)
+def project_backward(
+    results: Any, upstream: linear.Upstream, x: Tensor, rounds: bool, projections: list[Projection]
+) -> None:
+    products = _products_for(x, upstream.narrow, projections)
+    linear.backward(products, results, upstream, x, rounds, projections)
 
 
 @kernel_for(mlp.lora_mlp)
-def mlp_forward(results: Sequence[Tensor], call: mlp.Mlp, *args: Any) -> Any:
-    return mlp.forward(_products_for(call.x, results[1]), results, call, *args)
+def gated_mlp(results: Any, call: mlp.Mlp, projections: list[Projection]) -> Any:
+    return mlp.forward(_products_for(call.x, results[1], projections), results, call, projections)
 
 
 @kernel_for(mlp.lora_mlp_backward)
-def mlp_backward(
-    results: Any, upstream: mlp.Upstream, saved: mlp.Saved, call: mlp.Mlp, *args: Any
+def gated_mlp_backward(
+    results: Any, upstream: mlp.Upstream, call: mlp.Mlp, projections: list[Projection]
 ) -> None:
-    mlp.backward(_products_for(call.x, saved.narrow), results, upstream, saved, call, *args)
+    products = _products_for(call.x, upstream.narrow, projections)
+    mlp.backward(products, results, upstream, call, projections)

@@ -1,36 +1,60 @@
-"""Tiles for the LoRA kernels. `width` is that of the activations."""
+"""Tiles for the LoRA kernels, and the sizes of each projection as they are compiled for."""
 
+from dataclasses import dataclass
 from functools import cache
 
 from ...devices import DeviceProfile
 from ..runtime.tiling import Tiling, next_power_of_2, warps_for
 
-# A sum over the tokens is shared among this many programs for each piece of the columns.
-TOKEN_SPLITS = 8
-# The ranks that a tile takes at once. `tl.dot` needs at least the first.
-_LEAST_RANKS, _MOST_RANKS = 16, 64
+_LEAST_DOT = 16
 
 
-def rank_step(rank: int) -> int:
-    return min(max(next_power_of_2(rank), _LEAST_RANKS), _MOST_RANKS)
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """One projection. Slots are cached, so they compare by identity."""
 
+    inputs: int
+    outputs: int
+    rank: int
+    # Its first column in the narrow, and the width of that.
+    offset: int
+    narrow_width: int
 
-def _stages(profile: DeviceProfile, stages: int) -> int:
-    return stages if profile.staging_bytes else 1
+    @property
+    def padded_rank(self) -> int:
+        return max(next_power_of_2(self.rank), _LEAST_DOT)
 
 
 @cache
-def plan_wide(profile: DeviceProfile, width: int) -> Tiling:
-    """For kernels that add a low-rank term to each tile of the activations."""
+def slots(
+    sizes: tuple[tuple[int, int, int], ...], offset: int, narrow_width: int
+) -> tuple[Slot | None, ...]:
+    """Three of them, from the inputs, the outputs and the rank of those that there are."""
+    found: list[Slot | None] = [None] * 3
+    for at, (inputs, outputs, rank) in enumerate(sizes):
+        found[at] = Slot(inputs, outputs, rank, offset, narrow_width)
+        offset += rank
+    return tuple(found)
+
+
+def _most_ranks(group: tuple[Slot | None, ...]) -> int:
+    return max(slot.padded_rank for slot in group if slot is not None)
+
+
+@cache
+def plan_rows(profile: DeviceProfile, group: tuple[Slot | None, ...]) -> Tiling:
+    """A program takes some tokens through their narrow. Each reads all of the adapters."""
+    if _most_ranks(group) <= 16:
+        return Tiling(profile, 0, 128, 64, warps_for(128, profile), 4)
+    return Tiling(profile, 0, 64, 64, warps_for(128, profile), 4)
+
+
+@cache
+def plan_columns(profile: DeviceProfile) -> Tiling:
+    """A program sums a piece of one gradient over all the tokens, so no partial sums are needed."""
+    return Tiling(profile, 0, 64, 128, warps_for(128, profile), 4)
+
+
+@cache
+def plan_gated(profile: DeviceProfile, width: int) -> Tiling:
     return Tiling(profile, width, 64, 64, warps_for(128, profile))
-
-
-@cache
-def plan_narrow(profile: DeviceProfile, width: int, itemsize: int) -> Tiling:
-    """For sums over the columns. Few programs run, so a deep pipeline keeps memory busy."""
-    return Tiling(profile, width, 256 // itemsize, 64, warps_for(128, profile), _stages(profile, 4))
-
-
-@cache
-def plan_over_tokens(profile: DeviceProfile, width: int, itemsize: int) -> Tiling:
-    return Tiling(profile, width, 256 // itemsize, 64, warps_for(128, profile), _stages(profile, 3))

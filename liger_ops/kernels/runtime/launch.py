@@ -37,6 +37,7 @@ _TYPE_NAMES = {
     torch.bfloat16: "bf16",
     torch.float32: "fp32",
     torch.float64: "fp64",
+    torch.bool: "u8",
     torch.uint8: "u8",
     torch.int32: "i32",
     torch.int64: "i64",
@@ -202,7 +203,7 @@ class Kernel:
         compiled = triton.compile(source, target=target, options=self._options(T))
         if T.stages > 1 and compiled.metadata.shared > T.profile.staging_bytes:
             # A plan only estimates what the pipeline holds, and mixed dtypes can need more.
-            return self.compile(kinds, replace(T, stages=1), constants, target)
+            return self.compile(kinds, replace(T, stages=T.stages - 1), constants, target)
         return compiled
 
     def _options(self, T: Tiling) -> dict[str, Any]:

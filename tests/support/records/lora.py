@@ -71,7 +71,7 @@ _GRADIENTS = f"({', '.join(['Tensor?'] * 13)})"
 _OPTIONS = {
     "width": WIDTHS,
     "outputs": (24, 67, 11),
-    "rank": (4, 16, 8, 1, 80),
+    "rank": (4, 16, 8, 1, 80, 40),
     "with_bias": (True, False, True),
     "masked": (True, False),
 }
@@ -100,17 +100,17 @@ LORA_LINEAR = OpRecord(
         lora_projections({_SLOTS}) -> (Tensor, Tensor, Tensor?, Tensor?)
         lora_projections_backward(Tensor grad, Tensor? grad_2, Tensor? grad_3, int needs,
             Tensor narrow, {_SLOTS}) -> {_GRADIENTS}
-        lora_mlp(str activation, {_SLOTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)
-        lora_mlp_backward(Tensor grad, int needs, Tensor narrow, Tensor down_narrow, Tensor gate,
+        lora_mlp(str activation, {_SLOTS}) -> (Tensor, Tensor, Tensor, Tensor)
+        lora_mlp_backward(Tensor grad, int needs, Tensor narrow, Tensor gate,
             Tensor up, str activation, {_SLOTS}) -> {_GRADIENTS}
     """,
     shardings={"batch": _by_token(0), "sequence": _by_token(1)},
     odd_shapes=(
-        OddShape(BF16, "contiguous", 3, 47, width=1153, rank=80, wide_adapters=True),
+        OddShape(BF16, "contiguous", 3, 47, width=1153, rank=40, wide_adapters=True),
         OddShape(BF16, "packed", 3, 7, width=72, masked=False, wide_adapters=True),
         OddShape(F16, "unaligned", 3, 7, width=7, rank=1),
     ),
-    many_tiles=(dict(seq=390, width=70),),
+    many_tiles=(dict(seq=390, width=200),),
     ahead_of_time=(dict(width=512, rank=64, wide_adapters=True),),
     gemm=True,
     uses_matrix_units=True,

@@ -81,7 +81,7 @@ class OpRecord:
     rowwise: bool = True
     # The op holds a GEMM, whose operands share a dtype.
     gemm: bool = False
-    # Its kernels use `tl.dot`, so a core that works in one buffer runs PyTorch's products instead.
+    # Its kernels use `tl.dot`, so a device without `matrix_units` runs PyTorch's products.
     uses_matrix_units: bool = False
     # The argument to whose dtype the op may round between its stages. Wider results are no more
     # precise than that.

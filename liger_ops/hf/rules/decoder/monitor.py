@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch_library_defs.core.torch_internals import (
     calling_code,
     constant_while_tracing,
+    has_hooks,
     own_modules,
     unwrapped,
 )
@@ -26,6 +27,8 @@ from .probe import ModuleTest, Verdict, probe_decoder
 # Traced code names a monitor by its key, since Dynamo can treat a string as a constant.
 _monitors: weakref.WeakValueDictionary[str, "Monitor"] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
+# With LoRA, most modules are of these classes. Each step scans them all, so they have a short way.
+_PLAIN = frozenset({nn.Linear, nn.Identity, nn.Dropout, nn.ModuleDict, nn.ParameterDict})
 _STOCK_CALLER = (
     "a model's stock forward calls the decoder; "
     "patch the whole model, before anything else takes hold of its forward"
@@ -109,6 +112,11 @@ class Monitor:
         any_takes_mask = False
         for child in own_modules(parent).values():
             if child is None:
+                continue
+            if type(child) in _PLAIN and not has_hooks(child) and "forward" not in vars(child):
+                code.append(type(child))
+                if own_modules(child):
+                    any_takes_mask |= self._scan(child, code, takes_document_mask)
                 continue
             inner, takes_mask = child, False
             if own_modules(child):

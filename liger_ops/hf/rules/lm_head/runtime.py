@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from liger_ops import functional
 from torch_library_defs.core.sharded import is_sharded
+from torch_library_defs.losses.linear import DEFAULT_MEMORY_BUDGET
 
 from ...engine import fallback, guards
 from . import linear_maps, token_loss
@@ -156,6 +157,8 @@ def _fused_loss(logits: LazyLogits, arguments: LossArguments) -> Tensor:
             softcap=softcap,
             # The op divides by the softcap before the tanh, which `scale` has already done.
             logit_scale=scale if softcap is None else scale * softcap,
+            # A frozen head sums no gradient over the blocks, so more of them cost little.
+            memory_budget=DEFAULT_MEMORY_BUDGET // (1 if weight.requires_grad else 2),
             skip_ignored=True,
         )
         computed.append(_normalised(total, count))

@@ -5,11 +5,15 @@ Whatever cannot join in is called as the stock code would call it, and says for 
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from liger_ops.devices import has_lora_kernels
+from torch_library_defs.core.precision import autocasting, product_dtype
+from torch_library_defs.core.torch_internals import constant_while_tracing
 from torch_library_defs.lora import mlp
 from torch_library_defs.lora.linear import project
-from torch_library_defs.lora.projection import SUFFIXES
+from torch_library_defs.lora.projection import SUFFIXES, adapter_dtype
 
 from ...engine import guards
 from ...engine.class_swap import member
@@ -17,8 +21,13 @@ from ..gated import runtime as gated
 from . import layers
 from .layers import Adapter
 
-# Above this, adding the low-rank terms as the activation reads is slower than writing them first.
-_MOST_MLP_RANK = 64
+
+@constant_while_tracing
+def _mlp_is_faster(
+    device: torch.device, dtype: torch.dtype, adapter_dtype: torch.dtype, rank: int
+) -> bool:
+    """Without its kernels, the op's activation would be slower than the one that it replaces."""
+    return device.type == "cpu" or has_lora_kernels(device, dtype, adapter_dtype, rank)
 
 
 def _only_adapter(layer: Any, x: Any) -> Adapter | None:
@@ -55,11 +64,16 @@ def _whole_mlp(x: Any, modules: tuple[Any, ...]) -> list[Adapter] | None:
     for module in modules:
         adapter = _only_adapter(module, x)
         adapter = None if adapter is None else layers.with_weight(module, adapter, x)
-        if adapter is None or adapter.projection.lora_a.shape[0] > _MOST_MLP_RANK:
+        if adapter is None:
             return None
         found.append(adapter)
-    gate, up, _ = (adapter.projection.lora_b for adapter in found)
-    return found if gate.shape[0] == up.shape[0] else None
+    projections, dtype = [adapter.projection for adapter in found], product_dtype(x)
+    gate, up, down = [each.lora_b.shape for each in projections]
+    of_adapters = dtype if autocasting(x) else adapter_dtype(x, False, projections)
+    rank = max(int(gate[1]), int(up[1]), int(down[1]))
+    return (
+        found if gate[0] == up[0] and _mlp_is_faster(x.device, dtype, of_adapters, rank) else None
+    )
 
 
 def gated_mlp(form: gated.ActivationForm, activation: Any, x: Any, *modules: Any) -> Any:

@@ -1,0 +1,108 @@
+"""Loads and products that the LoRA kernels share. `S` is a `Slot`.
+
+Adapters are read where they lie and cast as they are read, to the dtype of the narrow.
+"""
+
+import triton
+import triton.language as tl
+
+from ..runtime.rows import row_pointers
+
+
+@triton.jit
+def locate(
+    X: tl.tuple,
+    rows: tl.tensor,
+    live: tl.tensor,
+    start: tl.tensor,
+    T: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tuple:
+    """The pointers to one piece of some rows, and which of them exist."""
+    columns = (start + tl.arange(0, T.piece))[None, :]
+    if WIDTH % T.piece != 0:
+        live = live & (columns < WIDTH)
+    return row_pointers(X, rows, WIDTH) + columns, live
+
+
+@triton.jit
+def load(
+    X: tl.tuple,
+    rows: tl.tensor,
+    live: tl.tensor,
+    start: tl.tensor,
+    T: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    pointers, exists = locate(X, rows, live, start, T, WIDTH)
+    return tl.load(pointers, exists, other=0)
+
+
+@triton.jit
+def dropped(
+    value: tl.tensor,
+    MASK: tl.tuple,
+    rows: tl.tensor,
+    live: tl.tensor,
+    start: tl.tensor,
+    T: tl.constexpr,
+    S: tl.constexpr,
+) -> tl.tensor:
+    if MASK is not None:
+        value = tl.where(
+            load(MASK, rows, live, start, T, S.inputs) != 0, value, tl.zeros_like(value)
+        )
+    return value
+
+
+@triton.jit
+def locate_a(A: tl.tensor, ranks: tl.tensor, columns: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """`ranks` and `columns` broadcast, so they decide which way round the tile lies."""
+    return A + ranks.to(tl.int64) * S.inputs + columns, (ranks < S.rank) & (columns < S.inputs)
+
+
+@triton.jit
+def locate_b(B: tl.tensor, ranks: tl.tensor, columns: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    return B + columns.to(tl.int64) * S.rank + ranks, (ranks < S.rank) & (columns < S.outputs)
+
+
+@triton.jit
+def locate_narrow(NARROW: tl.tensor, rows: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    ranks = tl.arange(0, S.padded_rank)[None, :]
+    return NARROW + rows.to(tl.int64) * S.narrow_width + S.offset + ranks, live & (ranks < S.rank)
+
+
+@triton.jit
+def load_at(place: tl.tuple, NARROW: tl.tensor) -> tl.tensor:
+    return tl.load(place[0], place[1], other=0.0).to(NARROW.dtype.element_ty)
+
+
+@triton.jit
+def add_product(total: tl.tensor, wide: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """`total + wide @ factor`, as accurate as the factor's dtype."""
+    if wide.dtype == factor.dtype:
+        return tl.dot(wide, factor, total)
+    elif wide.dtype == tl.bfloat16:
+        # Three bf16 terms hold an fp32 value exactly, and so do their products with bf16.
+        high = factor.to(tl.bfloat16)
+        rest = factor - high.to(tl.float32)
+        middle = rest.to(tl.bfloat16)
+        low = (rest - middle.to(tl.float32)).to(tl.bfloat16)
+        # The matrix units truncate as they add, so the long sum is kept outside them.
+        return total + tl.dot(wide, high, tl.dot(wide, middle, tl.dot(wide, low)))
+    else:
+        return tl.dot(wide.to(factor.dtype), factor, total)
+
+
+@triton.jit
+def low_rank_term(
+    narrow: tl.tensor,
+    B: tl.tensor,
+    NARROW: tl.tensor,
+    start: tl.tensor,
+    T: tl.constexpr,
+    S: tl.constexpr,
+) -> tl.tensor:
+    """One piece of `narrow @ B.T`. fp32 runs as TF32, three bits finer than its bf16 result."""
+    ranks, columns = tl.arange(0, S.padded_rank)[:, None], (start + tl.arange(0, T.piece))[None, :]
+    return tl.dot(narrow, load_at(locate_b(B, ranks, columns, S), NARROW))
