@@ -67,6 +67,46 @@ def test_gradient_checkpointing(reentrant, without_inductor):
 
 
 @cpu_only
+def test_a_checkpoint_inside_the_graph_saves_only_the_inputs_of_a_layer(without_inductor):
+    def saved_widths(model):
+        widths = set()  # A batch has 24 tokens.
+        pack = lambda x: widths.add(x.numel() / 24) or x  # noqa: E731
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+            model(**batch("packed")).loss.backward()
+        return widths
+
+    _, patched = compiled_pair("llama", intermediate_size=72)
+    assert 72 in saved_widths(patched)
+    patched.gradient_checkpointing_enable()
+    assert 72 not in saved_widths(patched)
+    assert graphs() == 2  # A checkpoint round the first graph would not have needed another.
+    liger_ops.unpatch(patched)
+    assert 72 not in saved_widths(patched)
+
+
+@cpu_only
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_loss_on_what_a_checkpointed_layer_lets_out(breaks, without_inductor):
+    seen, steps = [], []
+
+    def keep(module, args, result):
+        if breaks:
+            torch._dynamo.graph_break()
+        seen.append(result)
+
+    for model in compiled_pair("llama", num_hidden_layers=1):
+        model.gradient_checkpointing_enable()
+        model.model.layers[0].self_attn.v_proj.register_forward_hook(keep)
+        seen.clear()
+        loss = model(**batch("packed")).loss + seen[0].sin().mean()
+        loss.backward()
+        gradients = {name: p.grad for name, p in model.named_parameters()}
+        steps.append(Step(None, {"loss": loss.detach(), **gradients}, set()))
+    assert_same(*steps[::-1])
+    assert graphs() == 1 if not breaks else counters["stats"]["unique_graphs"] > 1
+
+
+@cpu_only
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
 def test_a_copy_is_compiled_and_unpatch_undoes_it(duplicate, without_inductor):
     stock, patched = compiled_pair("llama")

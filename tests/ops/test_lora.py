@@ -153,7 +153,7 @@ def test_dropout_draws_the_mask_that_peft_would(dtype, probability, backend, dev
     actual, expected = seeded(LINEAR.function), seeded(as_peft)
     for name, value in expected.items():
         assert (actual[name] - value).norm() <= 2 * max(torch.finfo(dtype).eps, 1e-5) * value.norm()
-    again = seeded(lambda **a: checkpoint(LINEAR.function, use_reentrant=False, **a))
+    again = seeded(lambda x, **a: checkpoint(LINEAR.function, x, use_reentrant=False, **a))
     assert_identical(again, actual)
     differs = not torch.equal(LINEAR.function(**arguments), actual["result 0"])
     assert differs == (probability < 1)

@@ -206,6 +206,15 @@ def has_data_dependent_sizes() -> bool:
 
 
 @constant_while_tracing
+def traces_checkpoint() -> bool:
+    """Whether the code that Dynamo is tracing lies inside a checkpoint."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracers = InstructionTranslator.current_tx().output.tracers
+    return any("activation_checkpoint" in str(tracer.source_target) for tracer in tracers)
+
+
+@constant_while_tracing
 def _traces_for_static_shapes() -> bool:
     from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._inductor import config

@@ -74,7 +74,11 @@ def through_narrow(
     S_3: tl.constexpr,
 ) -> None:
     for tile in tl.range(
-        tl.program_id(0), tl.cdiv(n_rows, T.rows), tl.num_programs(0), disable_licm=True
+        tl.program_id(0),
+        tl.cdiv(n_rows, T.rows),
+        tl.num_programs(0),
+        num_stages=1,
+        disable_licm=True,
     ):
         rows = tile_rows(tile, T)
         live = rows < n_rows
@@ -180,7 +184,9 @@ def adapters(
 ) -> None:
     """A tile is a piece of one gradient. Those of a shared x run at once, and meet in the cache."""
     BOTH = NARROW, GRAD_NARROW
-    for tile in tl.range(tl.program_id(0), n_tiles, tl.num_programs(0), disable_licm=True):
+    for tile in tl.range(
+        tl.program_id(0), n_tiles, tl.num_programs(0), num_stages=1, disable_licm=True
+    ):
         at = _of_adapter(
             tile, BOTH, GRAD_A_1, GRAD_B_1, X_1, GRAD_1, scale_1, MASK_1, n_rows, T, S_1
         )

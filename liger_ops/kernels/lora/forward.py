@@ -88,7 +88,11 @@ def through_narrow(
     S_3: tl.constexpr,
 ) -> None:
     for tile in tl.range(
-        tl.program_id(0), tl.cdiv(n_rows, T.rows), tl.num_programs(0), disable_licm=True
+        tl.program_id(0),
+        tl.cdiv(n_rows, T.rows),
+        tl.num_programs(0),
+        num_stages=1,
+        disable_licm=True,
     ):
         rows = tile_rows(tile, T)
         live = rows < n_rows

@@ -20,6 +20,8 @@ from ..runtime.rows import Operand, block_tiles
 from ..runtime.tiling import ceil_div
 from . import backward, forward, gated, plans
 
+_MOST_RANK_OF_PLAIN = 32
+
 
 def _rows(tensor: Tensor | None) -> Operand | None:
     if tensor is None:
@@ -51,6 +53,15 @@ def _for_three(args: list[Any], each: int, count: int) -> list[Any]:
     return args + [None] * (each * (3 - count))
 
 
+def _prefers_cublas(narrow: Tensor, wide: Tensor, projections: Sequence[Projection]) -> bool:
+    """Each program reads all of an adapter, so at a high rank plain products take half the time."""
+    return (
+        max([each.lora_a.shape[0] for each in projections]) > _MOST_RANK_OF_PLAIN
+        and narrow.dtype is wide.dtype
+        and all(each.mask is None and each.base is None for each in projections)
+    )
+
+
 class _Kernels(Products):
     def forward(
         self,
@@ -60,6 +71,8 @@ class _Kernels(Products):
         x: Tensor,
         projections: Sequence[Projection],
     ) -> None:
+        if _prefers_cublas(narrow, x, projections):
+            return super().forward(narrow, offset, results, x, projections)
         device, rows, slots = x.device, x.shape[0], _slots(narrow, offset, projections)
         args: list[Any] = [narrow, _rows(x), rows]
         for at, each in enumerate(projections):
@@ -77,6 +90,8 @@ class _Kernels(Products):
         grads: Sequence[Tensor],
         projections: Sequence[Projection],
     ) -> None:
+        if _prefers_cublas(grad_narrow, grads[0], projections):
+            return super().backward(grad_narrow, offset, grad_x, grads, projections)
         device, rows = grad_narrow.device, grads[0].shape[0]
         args: list[Any] = [grad_narrow, _rows(grad_x), rows]
         for grad, each in zip(grads, projections, strict=True):

@@ -1,4 +1,8 @@
-"""Tiles for the LoRA kernels, and the sizes of each projection as they are compiled for."""
+"""Tiles for the LoRA kernels, and the sizes of each projection as they are compiled for.
+
+Every tile has under 64 rows or under four warps, which keeps Triton off the warp-group instructions
+of Hopper and later. On those, Triton 3.6 gave a wrong gradient of x for three small projections.
+"""
 
 from dataclasses import dataclass
 from functools import cache
@@ -44,17 +48,17 @@ def _most_ranks(group: tuple[Slot | None, ...]) -> int:
 @cache
 def plan_rows(profile: DeviceProfile, group: tuple[Slot | None, ...]) -> Tiling:
     """A program takes some tokens through their narrow. Each reads all of the adapters."""
-    if _most_ranks(group) <= 16:
-        return Tiling(profile, 0, 128, 64, warps_for(128, profile), 4)
-    return Tiling(profile, 0, 64, 64, warps_for(128, profile), 4)
+    return Tiling(
+        profile, 0, 256 if _most_ranks(group) <= 16 else 128, 32, warps_for(128, profile), 3
+    )
 
 
 @cache
 def plan_columns(profile: DeviceProfile) -> Tiling:
     """A program sums a piece of one gradient over all the tokens, so no partial sums are needed."""
-    return Tiling(profile, 0, 64, 128, warps_for(128, profile), 4)
+    return Tiling(profile, 0, 64, 64, warps_for(64, profile), 4)
 
 
 @cache
 def plan_gated(profile: DeviceProfile, width: int) -> Tiling:
-    return Tiling(profile, width, 64, 64, warps_for(128, profile))
+    return Tiling(profile, width, 128, 32, warps_for(128, profile), 2, programs_per_core=8)

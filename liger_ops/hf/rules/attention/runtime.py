@@ -3,6 +3,7 @@
 A query is "fully masked" if it sees no key at all, as the padding at the start of a row does.
 """
 
+import operator
 from typing import Any, NamedTuple
 
 import torch
@@ -154,7 +155,7 @@ def _why_not_op(
             return f"the attention function is given {name}; leave that out"
     if reason := fallback.unsupported(q, k, v, options.get("s_aux")):
         return reason
-    if not _op_is_faster(q.device, product_dtype(v), int(q.shape[-1])):
+    if not _op_is_faster(q.device, product_dtype(v), operator.index(q.shape[-1])):
         return "there is no fused kernel for this device and head size; pass attention=False"
     return ""
 

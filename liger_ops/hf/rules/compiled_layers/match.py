@@ -8,6 +8,7 @@ from torch_library_defs.core.torch_internals import unwrapped
 
 from ...engine.plan import Plan
 from ..decoder.match import layers_of
+from .checkpointing import CHECKPOINT_KEYWORD, CheckpointsInside
 from .runtime import wrap_layer
 
 
@@ -26,4 +27,7 @@ def find_layers(model: nn.Module, plans: list[Plan]) -> set[nn.Module]:
 def add_to(plan: Plan) -> None:
     """Plans to compile a module that `find_layers` found."""
     plan.wrap_forward(wrap_layer)
+    if plan.mixin is None and hasattr(plan.stock, "gradient_checkpointing"):
+        plan.mixin = CheckpointsInside
+        plan.add_marker(CHECKPOINT_KEYWORD)
     plan.report_replaced("compile", "torch.compile with dynamic shapes")

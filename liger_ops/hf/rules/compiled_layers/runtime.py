@@ -13,6 +13,7 @@ from torch_library_defs.core.torch_internals import config_setter, dynamo_and_sh
 
 from ...engine import guards
 from ..decoder.call import is_cache
+from .checkpointing import CHECKPOINT_KEYWORD, checkpointed
 
 # Without this, Inductor compiles again whenever a size crosses a threshold for that fusion.
 _OPTIONS: dict[str, Any] = {"triton.mix_order_reduction_non_strict_mode": True}
@@ -37,6 +38,8 @@ def _compile(uncompiled: Callable[..., Any]) -> Callable[..., Any]:
         specialize_float=True,
         # A layer with a hook must not get the graph of a like layer without one.
         skip_nnmodule_hook_guards=False,
+        # transformers sets a global while a layer runs, and a recomputation has no need of it.
+        skip_fwd_side_effects_in_bwd_under_checkpoint=True,
         recompile_limit=max(dynamo.recompile_limit, _RECOMPILE_LIMIT),
     )
 
@@ -53,17 +56,20 @@ def _compile(uncompiled: Callable[..., Any]) -> Callable[..., Any]:
 
 def wrap_layer(uncompiled: Callable[..., Any]) -> Callable[..., Any]:
     compiled = _compile(uncompiled)
+    with_checkpoint = _compile(checkpointed(uncompiled, compiled))
 
     @functools.wraps(uncompiled)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if guards.compiling():
             return uncompiled(self, *args, **kwargs)
+        checkpoints = kwargs.pop(CHECKPOINT_KEYWORD, False)
         if not any(map(is_cache, (*args, *kwargs.values()))):
-            return compiled(self, *args, **kwargs)
+            return (with_checkpoint if checkpoints else compiled)(self, *args, **kwargs)
         # A cache would need a graph for each layer, and another for each step of generation.
         if self.training and torch.is_grad_enabled():
             message = "patch: layers that fill a cache run uncompiled; pass use_cache=False"
             warnings.warn(message, stacklevel=1)
-        return uncompiled(self, *args, **kwargs)
+        eager = checkpointed(uncompiled, uncompiled) if checkpoints else uncompiled
+        return eager(self, *args, **kwargs)
 
     return forward

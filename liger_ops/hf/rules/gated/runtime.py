@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from liger_ops import functional
+from torch_library_defs.core.torch_internals import traces_checkpoint
 
 from ...engine import bindings, fallback, guards
 from ...engine.recomputation import counts_as_hooked
@@ -60,7 +61,8 @@ def gated_product(form: ActivationForm, *, activation: Any, gate: Any, up: Any) 
         return ACTIVATIONS[form.kind](gate) * up
 
     # The checkpoint makes backward recompute the product rather than save it. Inductor does that
-    # within its backward kernel, whereas the op would need a pass of its own.
-    if torch.is_grad_enabled():
+    # within its backward kernel, whereas the op would need a pass of its own. Inside another
+    # checkpoint, torch 2.11 would save this one's inputs.
+    if torch.is_grad_enabled() and not traces_checkpoint():
         return checkpoint(product, gate, up, use_reentrant=False)
     return product(gate, up)

@@ -3,6 +3,7 @@
 Whatever cannot join in is called as the stock code would call it, and says for itself why.
 """
 
+import operator
 from typing import Any
 
 import torch
@@ -70,7 +71,7 @@ def _whole_mlp(x: Any, modules: tuple[Any, ...]) -> list[Adapter] | None:
     projections, dtype = [adapter.projection for adapter in found], product_dtype(x)
     gate, up, down = [each.lora_b.shape for each in projections]
     of_adapters = dtype if autocasting(x) else adapter_dtype(x, False, projections)
-    rank = max(int(gate[1]), int(up[1]), int(down[1]))
+    rank = max([operator.index(shape[1]) for shape in (gate, up, down)])
     return (
         found if gate[0] == up[0] and _mlp_is_faster(x.device, dtype, of_adapters, rank) else None
     )
