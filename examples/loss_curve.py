@@ -2,7 +2,8 @@
 
 python examples/loss_curve.py --compile --plot loss_curve.png
 
-Needs transformers and matplotlib. The text is read as bytes, so nothing is downloaded.
+Needs transformers and matplotlib, and peft for --lora. The text is read as bytes, so nothing is
+downloaded.
 """
 
 import argparse
@@ -43,6 +44,14 @@ def build(layers: int, device: torch.device) -> nn.Module:
     return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(device).train()
 
 
+def with_lora(model: nn.Module) -> nn.Module:
+    import peft
+
+    return peft.get_peft_model(
+        model, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+    )
+
+
 def padded_batches(
     passages: list[str], steps: int, device: torch.device
 ) -> list[dict[str, Tensor]]:
@@ -52,14 +61,15 @@ def padded_batches(
     return [dict(collate(generator.choices(rows, k=BATCH)).to(device)) for _ in range(steps)]
 
 
-def train(model: nn.Module, batches: list[dict[str, Tensor]]) -> Tensor:
+def train(model: nn.Module, batches: list[dict[str, Tensor]], autocast: bool) -> Tensor:
     """The loss at each step."""
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, betas=(0.9, 0.95))
     # Without warm-up and clipping, loss spikes turn any rounding difference into another curve.
     schedule = get_cosine_schedule_with_warmup(optimizer, len(batches) // 10, len(batches))
     losses = []
     for batch in batches:
-        loss = model(**batch).loss
+        with torch.autocast(batch["input_ids"].device.type, torch.bfloat16, enabled=autocast):
+            loss = model(**batch).loss
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -92,6 +102,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--steps", type=positive_int, default=200, help="default: 200")
     parser.add_argument("--layers", type=positive_int, default=4, help="default: 4")
     parser.add_argument("--compile", action="store_true", help="patch with compile=True")
+    parser.add_argument("--lora", action="store_true", help="train fp32 adapters, under autocast")
     parser.add_argument(
         "--plot", type=Path, default=Path("loss_curve.png"), help="default: loss_curve.png"
     )
@@ -105,10 +116,13 @@ def main(argv: list[str] | None = None) -> None:
 
     device = default_device()
     stock_model = build(args.layers, device)
+    stock_model = with_lora(stock_model) if args.lora else stock_model
     model = copy.deepcopy(stock_model)
-    print(liger_ops.patch(model, strict=True, unpad=True, compile=args.compile), flush=True)
+    print(
+        liger_ops.patch(model, strict=True, unpad=True, lora=True, compile=args.compile), flush=True
+    )
     batches = padded_batches(passages, args.steps, device)
-    stock, patched = train(stock_model, batches), train(model, batches)
+    stock, patched = (train(each, batches, args.lora) for each in (stock_model, model))
 
     label = "patched, compiled" if args.compile else "patched, eager"
     gaps = (patched - stock).abs()
@@ -117,7 +131,8 @@ def main(argv: list[str] | None = None) -> None:
     print(f"{'largest gap':<19}{gaps.max():.4f} at step {int(gaps.argmax()) + 1}")
     print(f"{'final gap':<19}{gaps[-1]:.4f}")
     where = environment(device)["device"]
-    title = f"A Llama of {args.layers} layers in bf16, on padded batches; {where}"
+    what = "LoRA on a Llama" if args.lora else "A Llama"
+    title = f"{what} of {args.layers} layers in bf16, on padded batches; {where}"
     draw(stock, patched, label, title, args.plot)
     print(f"{'plot':<19}{args.plot}")
 

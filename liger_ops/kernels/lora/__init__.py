@@ -1,6 +1,6 @@
 """Kernels of LoRA's narrow products. The base products are cuBLAS's.
 
-A program seldom takes a second tile, so loops over tiles hoist nothing, which saves registers.
+Where a program seldom takes a second tile, the loop over tiles hoists nothing, to save registers.
 """
 
 from . import launchers

@@ -5,7 +5,17 @@ import triton.language as tl
 
 from ..runtime.launch import kernel
 from ..runtime.rows import tile_rows
-from .tiles import add_product, dropped, load, load_at, locate, locate_a, locate_b, locate_narrow
+from .tiles import (
+    add_product,
+    dropped,
+    load,
+    load_at,
+    locate,
+    locate_a,
+    locate_b,
+    locate_narrow,
+    store_at,
+)
 
 
 @triton.jit
@@ -24,11 +34,11 @@ def _grad_narrow(
         tl.zeros((T.rows, S.padded_rank), tl.float32),
     )
     for start in tl.range(0, S.outputs, T.piece, num_stages=T.stages):
-        b = load_at(locate_b(B, ranks, (start + tl.arange(0, T.piece))[:, None], S), GRAD_NARROW)
-        total = add_product(total, load(GRAD, rows, live, start, T, S.outputs), b)
+        columns = start + tl.arange(0, T.piece)
+        b = load_at(locate_b(B, ranks, columns[:, None], S), GRAD_NARROW)
+        total = add_product(total, load(GRAD, (rows, live, columns[None, :]), T, S.outputs), b)
     found = (total * tl.cast(scale, tl.float32)).to(GRAD_NARROW.dtype.element_ty)
-    pointers, exists = locate_narrow(GRAD_NARROW, rows, live, S)
-    tl.store(pointers, found, exists)
+    store_at(locate_narrow(GRAD_NARROW, rows, live, S), found)
     return found
 
 
@@ -42,10 +52,9 @@ def _grad_x(
     T: tl.constexpr,
     S: tl.constexpr,
 ) -> tl.tensor:
-    rows, live, start = block
-    ranks, columns = tl.arange(0, S.padded_rank)[:, None], (start + tl.arange(0, T.piece))[None, :]
-    term = tl.dot(grad_narrow, load_at(locate_a(A, ranks, columns, S), GRAD_NARROW))
-    return dropped(term, MASK, rows, live, start, T, S)
+    _, _, columns = block
+    a = load_at(locate_a(A, tl.arange(0, S.padded_rank)[:, None], columns, S), GRAD_NARROW)
+    return dropped(tl.dot(grad_narrow, a), MASK, block, T, S)
 
 
 @kernel
@@ -89,14 +98,13 @@ def through_narrow(
             third = _grad_narrow(GRAD_NARROW, GRAD_3, B_3, scale_3, rows, live, T, S_3)
         if GRAD_X is not None:
             for start in tl.range(0, S_1.inputs, T.piece, num_stages=T.stages):
-                block = rows, live, start
+                block = rows, live, (start + tl.arange(0, T.piece))[None, :]
                 value = _grad_x(first, A_1, MASK_1, GRAD_NARROW, block, T, S_1)
                 if A_2 is not None:
                     value += _grad_x(second, A_2, MASK_2, GRAD_NARROW, block, T, S_2)
                 if A_3 is not None:
                     value += _grad_x(third, A_3, MASK_3, GRAD_NARROW, block, T, S_3)
-                pointers, inside = locate(GRAD_X, rows, live, start, T, S_1.inputs)
-                tl.store(pointers, value, inside)
+                store_at(locate(GRAD_X, block, T, S_1.inputs), value)
 
 
 @triton.jit
@@ -104,7 +112,7 @@ def _sum_over_tokens(
     WIDE: tl.tuple,
     MASK: tl.tuple,
     NARROW: tl.tensor,
-    start: tl.tensor,
+    columns: tl.tensor,
     n_rows: tl.tensor,
     T: tl.constexpr,
     S: tl.constexpr,
@@ -113,11 +121,12 @@ def _sum_over_tokens(
     """One piece of `wide.T @ narrow`."""
     total = tl.zeros((T.piece, S.padded_rank), tl.float32)
     for tile in tl.range(tl.cdiv(n_rows, T.rows), num_stages=T.stages):
-        rows = tile_rows(tile, T)
-        live = rows < n_rows
-        wide = dropped(load(WIDE, rows, live, start, T, WIDTH), MASK, rows, live, start, T, S)
-        narrow = load_at(locate_narrow(NARROW, rows, live, S), NARROW)
-        total = add_product(total, tl.trans(wide), narrow)
+        rows = tile * T.rows + tl.arange(0, T.rows)
+        # Loading it transposed, unlike transposing it, lets the pipeline copy it asynchronously.
+        block = rows[None, :], (rows < n_rows)[None, :], columns
+        wide = dropped(load(WIDE, block, T, WIDTH), MASK, block, T, S)
+        narrow = load_at(locate_narrow(NARROW, rows[:, None], (rows < n_rows)[:, None], S), NARROW)
+        total = add_product(total, wide, narrow)
     return total
 
 
@@ -140,15 +149,15 @@ def _of_adapter(
     ranks, piece = tl.arange(0, S.padded_rank)[None, :], tl.arange(0, T.piece)[:, None]
     if GRAD_A is not None:
         if (tile >= 0) & (tile < tl.cdiv(S.inputs, T.piece)):
-            of_a = _sum_over_tokens(X, MASK, GRAD_NARROW, tile * T.piece, n_rows, T, S, S.inputs)
-            in_a = locate_a(GRAD_A, ranks, tile * T.piece + piece, S)
-            tl.store(in_a[0], of_a, in_a[1])
+            inputs = tile * T.piece + piece
+            of_a = _sum_over_tokens(X, MASK, GRAD_NARROW, inputs, n_rows, T, S, S.inputs)
+            store_at(locate_a(GRAD_A, ranks, inputs, S), of_a)
         tile -= tl.cdiv(S.inputs, T.piece)
     if GRAD_B is not None:
         if (tile >= 0) & (tile < tl.cdiv(S.outputs, T.piece)):
-            of_b = _sum_over_tokens(GRAD, None, NARROW, tile * T.piece, n_rows, T, S, S.outputs)
-            in_b = locate_b(GRAD_B, ranks, tile * T.piece + piece, S)
-            tl.store(in_b[0], of_b * tl.cast(scale, tl.float32), in_b[1])
+            outputs = tile * T.piece + piece
+            of_b = _sum_over_tokens(GRAD, None, NARROW, outputs, n_rows, T, S, S.outputs)
+            store_at(locate_b(GRAD_B, ranks, outputs, S), of_b * tl.cast(scale, tl.float32))
         tile -= tl.cdiv(S.outputs, T.piece)
     return tile
 

@@ -14,6 +14,7 @@ from .tiles import (
     locate_a,
     locate_narrow,
     low_rank_term,
+    store_at,
 )
 
 
@@ -29,9 +30,9 @@ def _add_piece(
     S: tl.constexpr,
 ) -> tl.tensor:
     rows, live, start = block
-    ranks, columns = tl.arange(0, S.padded_rank)[None, :], (start + tl.arange(0, T.piece))[:, None]
-    a = load_at(locate_a(A, ranks, columns, S), NARROW)
-    return add_product(total, dropped(x, MASK, rows, live, start, T, S), a)
+    ranks, columns = tl.arange(0, S.padded_rank)[None, :], start + tl.arange(0, T.piece)
+    a = load_at(locate_a(A, ranks, columns[:, None], S), NARROW)
+    return add_product(total, dropped(x, MASK, (rows, live, columns[None, :]), T, S), a)
 
 
 @triton.jit
@@ -48,15 +49,14 @@ def _finish(
     S: tl.constexpr,
 ) -> None:
     narrow = total.to(NARROW.dtype.element_ty)
-    pointers, exists = locate_narrow(NARROW, rows, live, S)
-    tl.store(pointers, narrow, exists)
+    store_at(locate_narrow(NARROW, rows, live, S), narrow)
     if OUT is not None:
         for start in tl.range(0, S.outputs, T.piece, num_stages=T.stages):
-            value = low_rank_term(narrow, B, NARROW, start, T, S) * tl.cast(scale, tl.float32)
+            columns = (start + tl.arange(0, T.piece))[None, :]
+            value = low_rank_term(narrow, B, NARROW, columns, S) * tl.cast(scale, tl.float32)
             if ADDEND is not None:
-                value += load(ADDEND, rows, live, start, T, S.outputs).to(tl.float32)
-            out, inside = locate(OUT, rows, live, start, T, S.outputs)
-            tl.store(out, value, inside)
+                value += load(ADDEND, (rows, live, columns), T, S.outputs).to(tl.float32)
+            store_at(locate(OUT, (rows, live, columns), T, S.outputs), value)
 
 
 @kernel
@@ -102,7 +102,8 @@ def through_narrow(
         if A_3 is not None:
             third = tl.zeros((T.rows, S_3.padded_rank), tl.float32)
         for start in tl.range(0, S_1.inputs, T.piece, num_stages=T.stages):
-            x, block = load(X, rows, live, start, T, S_1.inputs), (rows, live, start)
+            block, columns = (rows, live, start), (start + tl.arange(0, T.piece))[None, :]
+            x = load(X, (rows, live, columns), T, S_1.inputs)
             first = _add_piece(first, x, A_1, MASK_1, NARROW, block, T, S_1)
             if A_2 is not None:
                 second = _add_piece(second, x, A_2, MASK_2, NARROW, block, T, S_2)

@@ -11,16 +11,11 @@ from .tiles import load, load_at, locate_narrow, low_rank_term
 
 @triton.jit
 def _term(
-    NARROW: tl.tensor,
-    B: tl.tensor,
-    scale: tl.tensor,
-    block: tl.tuple,
-    T: tl.constexpr,
-    S: tl.constexpr,
+    NARROW: tl.tensor, B: tl.tensor, scale: tl.tensor, tile: tl.tuple, S: tl.constexpr
 ) -> tl.tensor:
-    rows, live, start = block
+    rows, live, columns = tile
     narrow = load_at(locate_narrow(NARROW, rows, live, S), NARROW)
-    return low_rank_term(narrow, B, NARROW, start, T, S) * tl.cast(scale, tl.float32)
+    return low_rank_term(narrow, B, NARROW, columns, S) * tl.cast(scale, tl.float32)
 
 
 @kernel
@@ -42,20 +37,17 @@ def with_terms(
     ACTIVATION: tl.constexpr,
 ) -> None:
     """GRAD_GATE comes with the gradient of the product in it."""
-    for tile in tl.range(
-        tl.program_id(0), block_count(n_rows, T), tl.num_programs(0), num_stages=T.stages
-    ):
-        block = locate_block(tile, n_rows, T)
-        # Widening a tile waits for it, so all the large loads are issued before that.
+    count = block_count(n_rows, T)
+    for index in tl.range(tl.program_id(0), count, tl.num_programs(0), num_stages=T.stages):
+        block = locate_block(index, n_rows, T)
         rows, live, start = block
-        base_gate, base_up = (
-            load(GATE, rows, live, start, T, T.width),
-            load(UP, rows, live, start, T, T.width),
-        )
+        tile = rows, live, (start + tl.arange(0, T.piece))[None, :]
+        # Widening a tile waits for it, so all the large loads are issued before that.
+        base_gate, base_up = load(GATE, tile, T, T.width), load(UP, tile, T, T.width)
         if GRAD_GATE is not None:
-            given = load(GRAD_GATE, rows, live, start, T, T.width)
-        of_gate = _term(NARROW, GATE_B, gate_scale, block, T, GATE_SLOT)
-        of_up = _term(NARROW, UP_B, up_scale, block, T, UP_SLOT)
+            given = load(GRAD_GATE, tile, T, T.width)
+        of_gate = _term(NARROW, GATE_B, gate_scale, tile, GATE_SLOT)
+        of_up = _term(NARROW, UP_B, up_scale, tile, UP_SLOT)
         gate, up = base_gate.to(tl.float32) + of_gate, base_up.to(tl.float32) + of_up
         factor, slope = gate_factor(gate, ACTIVATION)
         if PRODUCT is not None:

@@ -1,6 +1,7 @@
 """Loads and products that the LoRA kernels share. `S` is a `Slot`.
 
-Adapters are read where they lie and cast as they are read, to the dtype of the narrow.
+A tile is `(rows, live, columns)`. They broadcast, as do ranks, so they decide which way round it
+lies. Adapters are read where they are, and cast to the dtype of the narrow as they are read.
 """
 
 import triton
@@ -10,54 +11,36 @@ from ..runtime.rows import row_pointers
 
 
 @triton.jit
-def locate(
-    X: tl.tuple,
-    rows: tl.tensor,
-    live: tl.tensor,
-    start: tl.tensor,
-    T: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> tl.tuple:
-    """The pointers to one piece of some rows, and which of them exist."""
-    columns = (start + tl.arange(0, T.piece))[None, :]
+def locate(X: tl.tuple, tile: tl.tuple, T: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    """A tile's pointers, and which of them exist."""
+    rows, live, columns = tile
     if WIDTH % T.piece != 0:
         live = live & (columns < WIDTH)
     return row_pointers(X, rows, WIDTH) + columns, live
 
 
 @triton.jit
-def load(
-    X: tl.tuple,
-    rows: tl.tensor,
-    live: tl.tensor,
-    start: tl.tensor,
-    T: tl.constexpr,
-    WIDTH: tl.constexpr,
-) -> tl.tensor:
-    pointers, exists = locate(X, rows, live, start, T, WIDTH)
+def load(X: tl.tuple, tile: tl.tuple, T: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    pointers, exists = locate(X, tile, T, WIDTH)
     return tl.load(pointers, exists, other=0)
 
 
 @triton.jit
+def store_at(place: tl.tuple, value: tl.tensor) -> None:
+    tl.store(place[0], value, place[1])
+
+
+@triton.jit
 def dropped(
-    value: tl.tensor,
-    MASK: tl.tuple,
-    rows: tl.tensor,
-    live: tl.tensor,
-    start: tl.tensor,
-    T: tl.constexpr,
-    S: tl.constexpr,
+    value: tl.tensor, MASK: tl.tuple, tile: tl.tuple, T: tl.constexpr, S: tl.constexpr
 ) -> tl.tensor:
     if MASK is not None:
-        value = tl.where(
-            load(MASK, rows, live, start, T, S.inputs) != 0, value, tl.zeros_like(value)
-        )
+        value = tl.where(load(MASK, tile, T, S.inputs) != 0, value, tl.zeros_like(value))
     return value
 
 
 @triton.jit
 def locate_a(A: tl.tensor, ranks: tl.tensor, columns: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    """`ranks` and `columns` broadcast, so they decide which way round the tile lies."""
     return A + ranks.to(tl.int64) * S.inputs + columns, (ranks < S.rank) & (columns < S.inputs)
 
 
@@ -96,13 +79,8 @@ def add_product(total: tl.tensor, wide: tl.tensor, factor: tl.tensor) -> tl.tens
 
 @triton.jit
 def low_rank_term(
-    narrow: tl.tensor,
-    B: tl.tensor,
-    NARROW: tl.tensor,
-    start: tl.tensor,
-    T: tl.constexpr,
-    S: tl.constexpr,
+    narrow: tl.tensor, B: tl.tensor, NARROW: tl.tensor, columns: tl.tensor, S: tl.constexpr
 ) -> tl.tensor:
-    """One piece of `narrow @ B.T`. fp32 runs as TF32, three bits finer than its bf16 result."""
-    ranks, columns = tl.arange(0, S.padded_rank)[:, None], (start + tl.arange(0, T.piece))[None, :]
+    """Some columns of `narrow @ B.T`. fp32 runs as TF32, three bits finer than a bf16 result."""
+    ranks = tl.arange(0, S.padded_rank)[:, None]
     return tl.dot(narrow, load_at(locate_b(B, ranks, columns, S), NARROW))
