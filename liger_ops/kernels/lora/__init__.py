@@ -1,6 +1,7 @@
 """Kernels of LoRA's narrow products. The base products are cuBLAS's.
 
-Where a program seldom takes a second tile, the loop over tiles hoists nothing, to save registers.
+A program seldom takes a second tile, so the outer loops hoist nothing, which saves registers. They
+are not pipelined either: where the inner loops had one turn, Triton 3.6 then gave wrong results.
 """
 
 from . import launchers

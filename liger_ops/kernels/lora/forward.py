@@ -10,10 +10,10 @@ from .tiles import (
     dropped,
     load,
     load_at,
+    load_b,
     locate,
     locate_a,
     locate_narrow,
-    low_rank_term,
     store_at,
 )
 
@@ -53,7 +53,7 @@ def _finish(
     if OUT is not None:
         for start in tl.range(0, S.outputs, T.piece, num_stages=T.stages):
             columns = (start + tl.arange(0, T.piece))[None, :]
-            value = low_rank_term(narrow, B, NARROW, columns, S) * tl.cast(scale, tl.float32)
+            value = tl.dot(narrow, load_b(B, NARROW, columns, S)) * tl.cast(scale, tl.float32)
             if ADDEND is not None:
                 value += load(ADDEND, (rows, live, columns), T, S.outputs).to(tl.float32)
             store_at(locate(OUT, (rows, live, columns), T, S.outputs), value)

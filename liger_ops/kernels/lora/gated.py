@@ -5,17 +5,17 @@ import triton.language as tl
 
 from ..gated import gate_factor
 from ..runtime.launch import kernel
-from ..runtime.rows import block_count, locate_block, store_block
-from .tiles import load, load_at, locate_narrow, low_rank_term
+from ..runtime.rows import tile_rows
+from .tiles import load, load_at, load_b, locate, locate_narrow, store_at
 
 
 @triton.jit
 def _term(
-    NARROW: tl.tensor, B: tl.tensor, scale: tl.tensor, tile: tl.tuple, S: tl.constexpr
+    NARROW: tl.tensor, b: tl.tensor, scale: tl.tensor, tile: tl.tuple, S: tl.constexpr
 ) -> tl.tensor:
-    rows, live, columns = tile
+    rows, live, _ = tile
     narrow = load_at(locate_narrow(NARROW, rows, live, S), NARROW)
-    return low_rank_term(narrow, B, NARROW, columns, S) * tl.cast(scale, tl.float32)
+    return tl.dot(narrow, b) * tl.cast(scale, tl.float32)
 
 
 @kernel
@@ -34,25 +34,32 @@ def with_terms(
     T: tl.constexpr,
     GATE_SLOT: tl.constexpr,
     UP_SLOT: tl.constexpr,
+    STEPS: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
     """GRAD_GATE comes with the gradient of the product in it."""
-    count = block_count(n_rows, T)
-    for index in tl.range(tl.program_id(0), count, tl.num_programs(0), num_stages=T.stages):
-        block = locate_block(index, n_rows, T)
-        rows, live, start = block
-        tile = rows, live, (start + tl.arange(0, T.piece))[None, :]
-        # Widening a tile waits for it, so all the large loads are issued before that.
-        base_gate, base_up = load(GATE, tile, T, T.width), load(UP, tile, T, T.width)
-        if GRAD_GATE is not None:
-            given = load(GRAD_GATE, tile, T, T.width)
-        of_gate = _term(NARROW, GATE_B, gate_scale, tile, GATE_SLOT)
-        of_up = _term(NARROW, UP_B, up_scale, tile, UP_SLOT)
-        gate, up = base_gate.to(tl.float32) + of_gate, base_up.to(tl.float32) + of_up
-        factor, slope = gate_factor(gate, ACTIVATION)
-        if PRODUCT is not None:
-            store_block(PRODUCT, block, gate * factor * up, T)
-        if GRAD_GATE is not None:
-            grad = given.to(tl.float32)
-            store_block(GRAD_GATE, block, grad * up * (factor + gate * slope), T)
-            store_block(GRAD_UP, block, grad * (gate * factor), T)
+    row_tiles = tl.cdiv(n_rows, T.rows)
+    count = tl.cdiv(row_tiles, STEPS) * T.pieces
+    for index in tl.range(
+        tl.program_id(0), count, tl.num_programs(0), num_stages=1, disable_licm=True
+    ):
+        first, columns = (
+            index // T.pieces * STEPS,
+            index % T.pieces * T.piece + tl.arange(0, T.piece)[None, :],
+        )
+        gate_b, up_b = (
+            load_b(GATE_B, NARROW, columns, GATE_SLOT),
+            load_b(UP_B, NARROW, columns, UP_SLOT),
+        )
+        for row_tile in tl.range(first, tl.minimum(first + STEPS, row_tiles), num_stages=T.stages):
+            rows = tile_rows(row_tile, T)
+            tile = rows, rows < n_rows, columns
+            gate = load(GATE, tile, T, T.width) + _term(NARROW, gate_b, gate_scale, tile, GATE_SLOT)
+            up = load(UP, tile, T, T.width) + _term(NARROW, up_b, up_scale, tile, UP_SLOT)
+            factor, slope = gate_factor(gate, ACTIVATION)
+            if PRODUCT is not None:
+                store_at(locate(PRODUCT, tile, T, T.width), gate * factor * up)
+            if GRAD_GATE is not None:
+                grad = load(GRAD_GATE, tile, T, T.width).to(tl.float32)
+                store_at(locate(GRAD_GATE, tile, T, T.width), grad * up * (factor + gate * slope))
+                store_at(locate(GRAD_UP, tile, T, T.width), grad * (gate * factor))

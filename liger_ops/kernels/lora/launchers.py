@@ -16,7 +16,7 @@ from torch_library_defs.lora.projection import Grads, Projection
 
 from ...backend import INTERPRETING, kernel_for
 from ...devices import has_lora_kernels, profile_of
-from ..runtime.rows import Operand, block_tiles
+from ..runtime.rows import Operand
 from ..runtime.tiling import ceil_div
 from . import backward, forward, gated, plans
 
@@ -136,7 +136,8 @@ class _Kernels(Products):
         for base, each in zip(bases, projections, strict=True):
             args += _rows(base), each.lora_b.contiguous(), float(each.scale)
         T, slots = plans.plan_gated(profile_of(device), width), _slots(narrow, 0, projections)
-        gated.with_terms(device, block_tiles(rows, T), args, T, *slots[:2], activation)
+        tiles = ceil_div(T.row_tiles(rows), plans.GATED_STEPS) * T.pieces
+        gated.with_terms(device, tiles, args, T, *slots[:2], plans.GATED_STEPS, activation)
 
 
 _KERNELS = _Kernels()

@@ -1,7 +1,7 @@
 """Tiles for the LoRA kernels, and the sizes of each projection as they are compiled for.
 
-Every tile has under 64 rows or under four warps, which keeps Triton off the warp-group instructions
-of Hopper and later. On those, Triton 3.6 gave a wrong gradient of x for three small projections.
+Every product has under 64 rows or under four warps. Triton then emits the same instructions on every
+card from Ampere on, and not Hopper's warp-group ones, which ptxas 12.9 can corrupt.
 """
 
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from ...devices import DeviceProfile
 from ..runtime.tiling import Tiling, next_power_of_2, warps_for
 
 _LEAST_DOT = 16
+# A program of the gated activation keeps its piece of both `lora_b` for so many tiles of rows.
+GATED_STEPS = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,17 +50,17 @@ def _most_ranks(group: tuple[Slot | None, ...]) -> int:
 @cache
 def plan_rows(profile: DeviceProfile, group: tuple[Slot | None, ...]) -> Tiling:
     """A program takes some tokens through their narrow. Each reads all of the adapters."""
-    return Tiling(
-        profile, 0, 256 if _most_ranks(group) <= 16 else 128, 32, warps_for(128, profile), 3
-    )
+    if _most_ranks(group) <= _LEAST_DOT:
+        return Tiling(profile, 0, 128, 32, warps_for(128, profile), 4)
+    return Tiling(profile, 0, 64, 32, warps_for(64, profile), 4)
 
 
 @cache
 def plan_columns(profile: DeviceProfile) -> Tiling:
     """A program sums a piece of one gradient over all the tokens, so no partial sums are needed."""
-    return Tiling(profile, 0, 64, 64, warps_for(64, profile), 4)
+    return Tiling(profile, 0, 64, 32, warps_for(64, profile), 5)
 
 
 @cache
 def plan_gated(profile: DeviceProfile, width: int) -> Tiling:
-    return Tiling(profile, width, 128, 32, warps_for(128, profile), 2, programs_per_core=8)
+    return Tiling(profile, width, 128, 32, warps_for(128, profile), 3)

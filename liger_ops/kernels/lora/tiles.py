@@ -78,9 +78,6 @@ def add_product(total: tl.tensor, wide: tl.tensor, factor: tl.tensor) -> tl.tens
 
 
 @triton.jit
-def low_rank_term(
-    narrow: tl.tensor, B: tl.tensor, NARROW: tl.tensor, columns: tl.tensor, S: tl.constexpr
-) -> tl.tensor:
-    """Some columns of `narrow @ B.T`. fp32 runs as TF32, three bits finer than a bf16 result."""
-    ranks = tl.arange(0, S.padded_rank)[:, None]
-    return tl.dot(narrow, load_at(locate_b(B, ranks, columns, S), NARROW))
+def load_b(B: tl.tensor, NARROW: tl.tensor, columns: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Some columns of `B.T`. In fp32 its product runs as TF32, three bits finer than the result."""
+    return load_at(locate_b(B, tl.arange(0, S.padded_rank)[:, None], columns, S), NARROW)
