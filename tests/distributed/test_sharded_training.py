@@ -215,6 +215,31 @@ def test_fsdp_compiled(patch_first, head, two):
     two.run(check_fsdp, patch_first, head, "aot_eager")
 
 
+def check_fsdp_with_lora(patch_first, backend):
+    import peft
+
+    config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(llama()[0], config)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    twin = copy.deepcopy(model)
+    if patch_first:
+        liger_ops.patch(model)
+    for unit in (*model.get_decoder().layers, model):
+        fully_shard(unit, mesh=mesh_of())
+    if not patch_first:
+        liger_ops.patch(model, strict=True, lora=True)
+    run = loss_of(compiled(model, backend), True)
+    assert_trains_alike(model, run, twin, loss_of(twin, False), mesh_of())
+    assert ops_run_by(model) >= {"lora_projections_backward", "lora_mlp_backward"}
+
+
+@pytest.mark.parametrize(
+    ("patch_first", "backend"), [(True, None), (False, None), (True, "aot_eager")]
+)
+def test_fsdp_with_lora(patch_first, backend, two):
+    two.run(check_fsdp_with_lora, patch_first, backend)
+
+
 def check_fsdp_in_16_bits(dtype):
     """In fp16, backward reads the head's weight again, after FSDP has freed it."""
     models = llama()

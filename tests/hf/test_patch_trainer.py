@@ -47,7 +47,7 @@ def loss_of_a_batch(trainer):
 def test_each_trainer_takes_the_stock_steps(kind, lora, tmp_path):
     report, actual = compare(kind, tmp_path, lora=lora)
     head = DIVERGENCE if kind == "Distillation" else LOG_PROBS
-    assert BODY | {head} <= actual.ops
+    assert (BODY - {"swiglu"} | {"lora_linear"} if lora else BODY) | {head} <= actual.ops
     assert bool(actual.generated) == (kind in ("GRPO", "RLOO", "Distillation"))
     assert (report.left, actual.warnings) == ((), [])
     models = {entry.path.partition(".")[0] for entry in report.replaced if entry.kind == "unpad"}

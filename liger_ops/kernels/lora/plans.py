@@ -1,7 +1,7 @@
 """Tiles for the LoRA kernels, and the sizes of each projection as they are compiled for.
 
-Every product has under 64 rows or under four warps. Triton then emits the same instructions on every
-card from Ampere on, and not Hopper's warp-group ones, which ptxas 12.9 can corrupt.
+Every product has under 64 rows or under four warps. Triton then emits the same instructions on
+every card from Ampere on, and not Hopper's warp-group ones, which ptxas 12.9 can corrupt.
 """
 
 from dataclasses import dataclass
