@@ -1,6 +1,6 @@
 """Times implementations of one case beside the matrix products that none of them can do without."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from statistics import median
 from typing import Any
 
@@ -17,7 +17,7 @@ _HOST_US = 2000.0  # a generous guess at the time that the host takes to launch 
 
 
 def beside_products(
-    runs: dict[str, Callable[[], Sequence[Tensor]]],
+    runs: Mapping[str, Callable[[], Sequence[Tensor]]],
     products: Callable[[], Any],
     probe: Probe,
     gradient_bytes: int,

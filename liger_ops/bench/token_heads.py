@@ -150,7 +150,7 @@ def measure_case(kind: Kind, shape: Shape, probe: Probe, peers: bool = True) -> 
         gradients = torch.autograd.grad(value, leaves, upstream.to(value.dtype))
         return [value.detach(), *(each.detach() for each in by_products[:1]), *gradients]
 
-    runs: Any = {name: partial(run, head) for name, head in heads(kind, shape, peers).items()}
+    runs = {name: partial(run, head) for name, head in heads(kind, shape, peers).items()}
     products = partial(_products, kind, x.new_empty(tokens, vocabulary), x, weight, *others)
     figures = beside_products(runs, products, probe, sum(leaf.nbytes for leaf in leaves))
     size = f"{tokens}x{hidden}x{vocabulary}" + (f", teacher {teacher_hidden}" * kind.distils)

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import GradientCheckpointingLayer
 
 import liger_ops
-from tests.support.checks import Recorder
+from tests.support.checks import Recorder, as_tuple
 
 FUSED_LOSS, ATTENTION = "fused_linear_cross_entropy", "varlen_attention"
 # The losses, attention and LoRA are composites, which reach the dispatcher as these.
@@ -70,8 +70,10 @@ class TokenCounter(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        if func in (F.linear, torch.addmm) and any(arg is self.weight for arg in args):
-            self.seen.add(result.shape[:-1].numel())
+        if func in (F.linear, torch.addmm, torch.ops.liger.lora_projections.default) and any(
+            arg is self.weight for arg in args
+        ):
+            self.seen.add(as_tuple(result)[0].shape[:-1].numel())
         return result
 
 

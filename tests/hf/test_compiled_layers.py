@@ -10,7 +10,7 @@ from torch._dynamo.utils import counters
 import liger_ops
 
 from .families import WIDTH, batch, build
-from .steps import Step, assert_as_accurate, assert_same, cpu_only, kinds
+from .steps import Step, assert_as_accurate, assert_same, checkpoint_for_one_graph, cpu_only, kinds
 
 
 def step(model, inputs):
@@ -145,9 +145,13 @@ def test_experts_and_their_balancing_loss(without_inductor):
 
 
 @cpu_only
-def test_inside_torch_compile_the_layers_join_its_graph():
-    stock, patched = compiled_pair("llama")
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_inside_torch_compile_the_layers_join_its_graph(checkpoints):
+    stock, patched = compiled_pair("llama", num_hidden_layers=2 - checkpoints)
     inputs = batch("padded")
+    if checkpoints:
+        checkpoint_for_one_graph(patched)
+        inputs["use_cache"] = False
     loss = torch.compile(patched, backend="eager", fullgraph=True)(**inputs).loss
     torch.testing.assert_close(loss, stock(**inputs).loss)
     assert graphs() == 1

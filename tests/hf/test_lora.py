@@ -145,7 +145,7 @@ def test_adapters_are_switched_scaled_and_merged_as_in_peft():
     assert compare_and_count(patched, stock, inputs) == {1: 2}
     for model in models:
         model.base_model.set_adapter(["default", "other"])
-    assert compare_and_count(patched, stock, inputs) == {2: 1, 1: 7, "own": 2}
+    assert compare_and_count(patched, stock, inputs) == {1: 9, "own": 2}
     for model in models:
         model.merge_adapter()
     assert not same_logits()
@@ -235,12 +235,32 @@ def test_copies_keep_the_fused_layers(order):
     "part", ["", ".base_layer", ".lora_A.default", ".lora_B.default", ".lora_dropout.default"]
 )
 def test_a_hook_on_any_part_is_obeyed(layer, part):
-    stock, patched = llamas()
+    stock, patched = llamas(lora(lora_dropout=0.2))
     for model in (stock, patched):
         model.get_submodule(layer + part).register_forward_hook(lambda m, args, y: y.sin())
     counts = compare_and_count(patched, stock, batch())
     in_ops = 3 * counts["mlp"] + sum(size * counts[size] for size in (1, 2, 3))
     assert in_ops == (6 if "lora_" in part else 7)
+
+
+@cpu_only
+@no_warning
+def test_adapters_that_arrive_on_the_meta_device(tmp_path, monkeypatch):
+    monkeypatch.setattr("liger_ops.hf.rules.lora.match._recognised", {})
+    lora()(build("llama", num_hidden_layers=1)).save_pretrained(tmp_path)
+    options = {"is_trainable": True, "low_cpu_mem_usage": True}
+    load = partial(peft.PeftModel.from_pretrained, model_id=tmp_path, **options)
+    assert compare_and_count(*llamas(load, "patch first")[::-1], batch()) == FUSED
+
+
+@cpu_only
+def test_an_input_from_inference_mode_is_left_to_peft():
+    layer = llamas(lambda model: lora()(model.bfloat16()))[1].get_submodule(Q_PROJ)
+    with torch.inference_mode():
+        x = torch.randn(3, 64).bfloat16()
+    with pytest.warns(UserWarning, match="inference mode"):
+        layer(x).sum().backward()
+    assert layer.lora_A.default.weight.grad.any()
 
 
 def _doubling(function):

@@ -256,7 +256,7 @@ def test_lora_with_checkpointing(reentrant, plant, device):
     result = liger_ops.verify(model, **inputs)
     assert result and "lora" in result.worst_parameter and FUSED_LOSS in result.ops, result
     assert result.yardstick.startswith("a stock step in float64")
-    plant("swiglu_backward", 1.005)
+    plant("lora_projections_backward", 1.005)
     assert not liger_ops.verify(model, **inputs)
 
 

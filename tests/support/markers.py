@@ -86,6 +86,10 @@ SLOW = [
     ("test_a_function_that_is_rebound_after_compiling_is_obeyed", "rotate_half"),
     ("test_all_layers_and_all_shapes_share_one_graph", "*"),
     ("test_a_copy_is_compiled_and_unpatch_undoes_it", "deepcopy"),
+    ("test_a_whole_model_compiles_to_one_graph_that_follows_peft", "patch last"),
+    ("test_compiled_layers_with_checkpointing", "patch last"),
+    ("test_fsdp_with_lora", "*-aot_eager"),
+    ("test_a_loss_on_what_a_checkpointed_layer_lets_out", "True"),
     # Every family is still pickled, and one is copied in every way.
     ("test_a_copy_is_patched_and_independent", "*-deepcopy"),
     ("test_a_copy_is_patched_and_independent", "*-torch.save"),

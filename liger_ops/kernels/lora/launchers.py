@@ -132,10 +132,15 @@ class _Kernels(Products):
         activation: str,
     ) -> None:
         device, (rows, width) = narrow.device, bases[0].shape
-        args = [*map(_rows, (product, *(grads or (None, None)))), narrow.contiguous(), rows]
+        args: list[Any] = [
+            *map(_rows, (product, *(grads or (None, None)))),
+            narrow.contiguous(),
+            rows,
+        ]
         for base, each in zip(bases, projections, strict=True):
             args += _rows(base), each.lora_b.contiguous(), float(each.scale)
-        T, slots = plans.plan_gated(profile_of(device), width), _slots(narrow, 0, projections)
+        slots = _slots(narrow, 0, projections)
+        T = plans.plan_gated(profile_of(device), width, slots)
         tiles = ceil_div(T.row_tiles(rows), plans.GATED_STEPS) * T.pieces
         gated.with_terms(device, tiles, args, T, *slots[:2], plans.GATED_STEPS, activation)
 

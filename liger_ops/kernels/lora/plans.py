@@ -62,5 +62,7 @@ def plan_columns(profile: DeviceProfile) -> Tiling:
 
 
 @cache
-def plan_gated(profile: DeviceProfile, width: int) -> Tiling:
-    return Tiling(profile, width, 128, 32, warps_for(128, profile), 3)
+def plan_gated(profile: DeviceProfile, width: int, group: tuple[Slot | None, ...]) -> Tiling:
+    if _most_ranks(group) <= 2 * _LEAST_DOT:
+        return Tiling(profile, width, 128, 16, warps_for(128, profile), 3)
+    return Tiling(profile, width, 64, 32, warps_for(128, profile), 3)

@@ -12,12 +12,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ...engine import guards
-from ...engine.class_swap import member
+from ...engine.class_swap import RUNTIME_STATE, member
 
 # Marks a layer whose `forward` takes this keyword, which asks it to checkpoint itself.
 CHECKPOINT_KEYWORD = "liger_checkpoint"
 # The attribute through which transformers' layers call their checkpoint.
-_FUNCTION = "_gradient_checkpointing_func"
+FUNCTION = "_gradient_checkpointing_func"
 
 
 def _is_plain(function: Any) -> bool:
@@ -51,17 +51,24 @@ class CheckpointsInside:
 
     @property
     def _gradient_checkpointing_func(self: Any) -> Any:
-        if _FUNCTION not in self.__dict__:
-            raise AttributeError(_FUNCTION)
-        function = self.__dict__[_FUNCTION]
-        if guards.compiling() or not (member(self, CHECKPOINT_KEYWORD) and _is_plain(function)):
+        # Dynamo 2.11 would answer a read of that entry of `__dict__` with this very property.
+        if guards.compiling() and hasattr(self, RUNTIME_STATE):
+            return getattr(self, RUNTIME_STATE)
+        if FUNCTION not in self.__dict__:
+            raise AttributeError(FUNCTION)
+        function = self.__dict__[FUNCTION]
+        if not (member(self, CHECKPOINT_KEYWORD) and _is_plain(function)):
             return function
         # A hook would see our keyword, and would no longer run again in backward.
         return partial(_inside, self, function) if guards.can_bypass(self) else function
 
     @_gradient_checkpointing_func.setter
     def _gradient_checkpointing_func(self: Any, function: Any) -> None:
-        self.__dict__[_FUNCTION] = function
+        self.__dict__[FUNCTION] = self.__dict__[RUNTIME_STATE] = function
+
+    @_gradient_checkpointing_func.deleter
+    def _gradient_checkpointing_func(self: Any) -> None:
+        del self.__dict__[FUNCTION]
 
 
 def checkpointed(traced: Callable[..., Any], compiled: Callable[..., Any]) -> Callable[..., Any]:

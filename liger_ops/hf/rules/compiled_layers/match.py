@@ -8,7 +8,7 @@ from torch_library_defs.core.torch_internals import unwrapped
 
 from ...engine.plan import Plan
 from ..decoder.match import layers_of
-from .checkpointing import CHECKPOINT_KEYWORD, CheckpointsInside
+from .checkpointing import CHECKPOINT_KEYWORD, FUNCTION, CheckpointsInside
 from .runtime import wrap_layer
 
 
@@ -27,7 +27,8 @@ def find_layers(model: nn.Module, plans: list[Plan]) -> set[nn.Module]:
 def add_to(plan: Plan) -> None:
     """Plans to compile a module that `find_layers` found."""
     plan.wrap_forward(wrap_layer)
-    if plan.mixin is None and hasattr(plan.stock, "gradient_checkpointing"):
-        plan.mixin = CheckpointsInside
+    is_free = plan.mixin is None and plan.runtime_state is None
+    if is_free and hasattr(plan.stock, "gradient_checkpointing"):
+        plan.mixin, plan.runtime_state = CheckpointsInside, vars(plan.module).get(FUNCTION)
         plan.add_marker(CHECKPOINT_KEYWORD)
     plan.report_replaced("compile", "torch.compile with dynamic shapes")

@@ -60,16 +60,15 @@ def wrap_layer(uncompiled: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(uncompiled)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if guards.compiling():
-            return uncompiled(self, *args, **kwargs)
         checkpoints = kwargs.pop(CHECKPOINT_KEYWORD, False)
-        if not any(map(is_cache, (*args, *kwargs.values()))):
-            return (with_checkpoint if checkpoints else compiled)(self, *args, **kwargs)
-        # A cache would need a graph for each layer, and another for each step of generation.
-        if self.training and torch.is_grad_enabled():
-            message = "patch: layers that fill a cache run uncompiled; pass use_cache=False"
-            warnings.warn(message, stacklevel=1)
-        eager = checkpointed(uncompiled, uncompiled) if checkpoints else uncompiled
-        return eager(self, *args, **kwargs)
+        if not guards.compiling():
+            if not any(map(is_cache, (*args, *kwargs.values()))):
+                return (with_checkpoint if checkpoints else compiled)(self, *args, **kwargs)
+            # A cache would need a graph for each layer, and another for each step of generation.
+            if self.training and torch.is_grad_enabled():
+                message = "patch: layers that fill a cache run uncompiled; pass use_cache=False"
+                warnings.warn(message, stacklevel=1)
+        layer = checkpointed(uncompiled, uncompiled) if checkpoints else uncompiled
+        return layer(self, *args, **kwargs)
 
     return forward

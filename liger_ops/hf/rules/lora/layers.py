@@ -5,6 +5,7 @@ A layer is read afresh in each call, so scaling, active adapters, merging and th
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from torch_library_defs.core.precision import autocasting
@@ -84,6 +85,8 @@ def adapters_for(layer: Any, code: str, x: Any) -> list[Adapter] | str:
     for projection, _ in adapters:
         if x is None or not guards.plain_floats(x, projection.lora_a, projection.lora_b):
             return fallback.unsupported(x, projection.lora_a, projection.lora_b)
+        if not guards.compiling() and x.is_inference() and torch.is_grad_enabled():
+            return "a layer's input was made in inference mode, and cannot be saved; clone it"
     return adapters
 
 

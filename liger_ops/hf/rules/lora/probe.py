@@ -26,6 +26,13 @@ def has_adapters(module: Any) -> bool:
     return isinstance(module, nn.Module) and all(name in own_modules(module) for name in _PARTS)
 
 
+def _linear(inputs: int, outputs: int) -> nn.Linear:
+    """Its weight is real even while peft is making parameters on the meta device."""
+    linear = nn.Linear(inputs, outputs, bias=False, device="meta")
+    own_parameters(linear)["weight"] = probe.sample(outputs, inputs)
+    return linear
+
+
 def _stand_in(layer: nn.Module, stock: Any) -> Any:
     """A layer of the same class and settings. Functions that show where they act are its parts."""
     twin = object.__new__(stock)
@@ -35,10 +42,10 @@ def _stand_in(layer: nn.Module, stock: Any) -> Any:
         if type(value) is dict or bindings.is_immutable(value):
             vars(twin)[name] = {} if type(value) is dict else value
     own_modules(twin).update({name: nn.ModuleDict() for name in own_modules(layer)})
-    twin.base_layer = nn.Sequential(nn.Linear(_INPUTS, _OUTPUTS), nn.Softsign())
+    twin.base_layer = nn.Sequential(_linear(_INPUTS, _OUTPUTS), nn.Softsign())
     for name, (rank, scale) in _ADAPTERS.items():
-        twin.lora_A[name] = nn.Linear(_INPUTS, rank, bias=False)
-        twin.lora_B[name] = nn.Linear(rank, _OUTPUTS, bias=False)
+        twin.lora_A[name] = _linear(_INPUTS, rank)
+        twin.lora_B[name] = _linear(rank, _OUTPUTS)
         twin.lora_dropout[name], twin.scaling[name] = nn.Tanh(), scale
     twin._active_adapter, twin._disable_adapters, twin.merged_adapters = _ACTIVE, False, []
     return twin

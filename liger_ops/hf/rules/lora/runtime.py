@@ -43,8 +43,13 @@ def _only_adapter(layer: Any, x: Any) -> Adapter | None:
 def project_together(x: Any, *modules: Any) -> list[Tensor | None]:
     """For each module its result, or None if it is still to be called."""
     results: list[Tensor | None] = [None] * len(modules)
-    found = [(at, _only_adapter(module, x)) for at, module in enumerate(modules)]
-    adapted = [(at, adapter) for at, adapter in found if adapter is not None]
+    adapted = []
+    for at, module in enumerate(modules):
+        adapter = _only_adapter(module, x)
+        if adapter is not None:
+            adapted.append((at, adapter))
+        elif member(module, layers.CODE):
+            break  # Its dropout has to draw before that of the later ones.
     for first in range(0, len(adapted), len(SUFFIXES)):
         group = adapted[first : first + len(SUFFIXES)]
         projections = [layers.with_base(modules[at], adapter, x) for at, adapter in group]
