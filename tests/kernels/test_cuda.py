@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("kernels")]
 
 
 def sample_with_upstream(op, device, seed=0):
-    maker = Maker(device, seed=seed)
+    maker = Maker(device, op.kernel_dtype, seed=seed)
     arguments = op.sample(maker)
     return arguments, maker.upstream(as_tuple(op.formula(**arguments)))
 
@@ -58,11 +58,11 @@ def test_cuda_graph_replays_on_new_values(op, device):
 def test_new_batch_sizes_and_lengths_compile_no_kernels(op, device):
     from liger_ops.kernels.runtime.launch import compiled_variants
 
-    run(op.function, op.sample(Maker(device), batch=2, seq=5))
+    run(op.function, op.sample(Maker(device, op.kernel_dtype), batch=2, seq=5))
     before = compiled_variants()
     # Triton would by default specialize on sizes of 1 and on multiples of 16.
     for batch, seq in [(1, 1), (1, 16), (3, 7), (16, 32), (5, 1), (2, 1031), (4, 4096)]:
-        run(op.function, op.sample(Maker(device), batch, seq))
+        run(op.function, op.sample(Maker(device, op.kernel_dtype), batch, seq))
     assert compiled_variants() == before > 0
 
 

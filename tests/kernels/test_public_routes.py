@@ -113,6 +113,9 @@ def test_the_jit_takes_over_with_one_warning():
 def test_every_op_is_right_through_the_jit(op, dtype, kernels, device, monkeypatch):
     from liger_ops.kernels.runtime import launch
 
+    if op.uses_matrix_units and dtype is torch.float64:
+        pytest.skip("it has no float64 kernel")
+
     def changed_signature(*args):
         raise TypeError("function takes exactly 14 arguments")
 

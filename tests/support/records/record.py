@@ -120,6 +120,11 @@ class OpRecord:
         return self.family == "rotary"
 
     @property
+    def kernel_dtype(self):
+        """A dtype for which a GPU runs the op's kernels."""
+        return BF16 if self.uses_matrix_units else F32
+
+    @property
     def function(self):
         return self.inner or getattr(liger_ops, self.name)
 
