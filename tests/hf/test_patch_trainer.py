@@ -212,9 +212,7 @@ def test_a_support_runs_the_head_of_trl(tmp_path):
         torch.testing.assert_close(trainer.model(ids, **inputs).log_probs, expected)
 
 
-def test_a_compiled_trainer(tmp_path, monkeypatch):
-    # For a compiled trainer, transformers would turn TF32 on in the whole process.
-    monkeypatch.setattr("transformers.training_args.enable_tf32", lambda enabled: None)
+def test_a_compiled_trainer(tmp_path):
     trainer = make_trainer("SFT", tmp_path, torch_compile_backend="aot_eager")
     liger_ops.patch_trainer(trainer)
     with torch.profiler.profile() as profile:  # A dispatch mode would keep Dynamo from compiling.

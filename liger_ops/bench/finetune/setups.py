@@ -102,8 +102,8 @@ SETUPS = {
 
 def default_tasks(workloads: Iterable[Workload], liger_kernel: bool = True) -> list[Task]:
     def included(workload: Workload, setup: Setup) -> bool:
-        if workload.optimizer and setup.name not in (EAGER, EXPERT, PATCHED):
-            return False  # Each would hold a whole large model while the others compile.
+        if workload.optimizer and setup.name not in (EXPERT, PATCHED):
+            return False  # The others would take minutes, or hold the whole model while they wait.
         # Compiling a whole model takes minutes, so one model stands for all.
         if setup.whole:
             return workload.model.name == "Llama-3.2-1B" and not workload.lora
