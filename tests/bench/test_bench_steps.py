@@ -230,10 +230,12 @@ def test_mistakes_are_explained(flags, message, monkeypatch, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_loss_curve_example(tmp_path, capsys, reference, without_inductor, monkeypatch):
+@pytest.mark.parametrize("lora", [[], ["--lora"]], ids=["full", "lora"])
+def test_loss_curve_example(lora, tmp_path, capsys, reference, without_inductor, monkeypatch):
     pytest.importorskip("matplotlib")
     monkeypatch.chdir(tmp_path)
     _, script, *flags = documented("python examples/loss_curve.py")
+    flags += lora
     runpy.run_path(str(ROOT / script))["main"]([*flags, "--steps", "2", "--layers", "1"])
     assert float(capsys.readouterr().out.split("largest gap")[1].split()[0]) < 0.02
     assert Path("loss_curve.png").read_bytes().startswith(b"\x89PNG")

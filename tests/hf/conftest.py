@@ -9,9 +9,7 @@ pytest.register_assert_rewrite("tests.hf.steps", "tests.hf.census")
 
 
 @pytest.fixture(autouse=True)
-def _settings(request, device, monkeypatch):
-    # For a compiled trainer, transformers would turn TF32 on in the whole process.
-    monkeypatch.setattr("transformers.training_args.enable_tf32", lambda enabled: None)
+def _settings(request, device):
     torch.compiler.reset()
     references = device.type == "cpu" and "kernels" not in request.fixturenames
     # cuDNN would run the vision towers' convolutions in TF32.

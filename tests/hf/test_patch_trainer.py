@@ -212,7 +212,10 @@ def test_a_support_runs_the_head_of_trl(tmp_path):
         torch.testing.assert_close(trainer.model(ids, **inputs).log_probs, expected)
 
 
-def test_a_compiled_trainer(tmp_path):
+def test_a_compiled_trainer(tmp_path, monkeypatch):
+    # For a compiled trainer, transformers and accelerate would each turn TF32 on in the process.
+    monkeypatch.setattr("transformers.training_args.enable_tf32", lambda enabled: None)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
     trainer = make_trainer("SFT", tmp_path, torch_compile_backend="aot_eager")
     liger_ops.patch_trainer(trainer)
     with torch.profiler.profile() as profile:  # A dispatch mode would keep Dynamo from compiling.

@@ -1,7 +1,7 @@
 """Moves a layer's gradient checkpoint inside its compiled graph.
 
 Backward then recomputes within its own graph. A checkpoint round the graph would check the guards
-twice, and run Python hooks for each saved tensor, which together take a third of the host's time.
+twice, and run Python hooks for each saved tensor, which is much of the host's time.
 """
 
 from collections.abc import Callable
