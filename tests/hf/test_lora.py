@@ -318,62 +318,6 @@ def test_other_tuners_of_peft_are_left():
     assert "lora" in kinds(report.left) and "lora" not in kinds(report.replaced)
 
 
-class _Projections(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.a, self.b, self.c, self.d = (nn.Linear(8, 8) for _ in range(4))
-
-
-class FourOfOneInput(_Projections):
-    def forward(self, x):
-        first, second = self.a(x), self.b(x).sin()
-        scale = first.sigmoid()
-        x = self.c(x) * self.d(x)
-        return x + scale * second
-
-
-class Reassigned(_Projections):
-    def forward(self, x):
-        x = self.a(x)
-        y = self.b(x)
-        x = x + y
-        return self.c(x) + self.d(y)
-
-
-class ChangedThroughAnAlias(_Projections):
-    def forward(self, x):
-        alias = x = x.clone()
-        y = self.a(x).detach()
-        alias = alias.mul_(2)
-        z = self.b(x).detach()
-        alias += 1
-        return self.c(x) + self.d(y + z)
-
-
-class Conditional(_Projections):
-    def forward(self, x):
-        y = self.a(x) if self.training else self.b(x)
-        return self.c(x) + self.d(y)
-
-
-@cpu_only
-@pytest.mark.parametrize(
-    ("cls", "calls"),
-    [
-        (FourOfOneInput, {3: 1, 1: 1}),
-        (Reassigned, {1: 4}),
-        (ChangedThroughAnAlias, {1: 4}),
-        (Conditional, {1: 3}),
-    ],
-)
-def test_only_calls_that_see_the_same_input_are_joined(cls, calls):
-    stock = peft.get_peft_model(cls(), lora_config(list("abcd")))
-    patched, x, found = copy.deepcopy(stock), torch.randn(3, 8), []
-    liger_ops.patch(patched)
-    assert lora_calls(lambda: found.append(patched(x))) == calls
-    torch.testing.assert_close(found[0], stock(x))
-
-
 @no_warning
 @either_order
 def test_a_whole_model_compiles_to_one_graph_that_follows_peft(order, device):
@@ -407,7 +351,9 @@ def test_compiled_layers_with_checkpointing(order, device, request):
 
 
 def test_compiled_dropout_uses_one_mask_in_forward_and_backward(device):
-    layer = peft.get_peft_model(Reassigned(), lora_config(["b"], lora_dropout=0.5))
+    layer = peft.get_peft_model(
+        nn.ModuleDict({"b": nn.Linear(8, 8)}), lora_config(["b"], lora_dropout=0.5)
+    )
     layer = layer.to(device).get_base_model().b
     liger_ops.patch(layer)
     nn.init.zeros_(layer.base_layer.weight), nn.init.zeros_(layer.base_layer.bias)

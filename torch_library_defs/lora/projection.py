@@ -1,7 +1,7 @@
 """One adapted projection as the LoRA ops take it: its arguments, checks, formula and gradients.
 
-A schema has a slot of arguments for each of up to three projections, since autograd is several
-times slower on lists of tensors.
+A schema has a slot of arguments for each of up to three projections, since the eager shortcut
+takes no lists of tensors.
 """
 
 from collections.abc import Callable, Sequence

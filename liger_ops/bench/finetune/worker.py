@@ -5,6 +5,7 @@ import gc
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -72,25 +73,24 @@ class Finetuning:
             self.optimizer.step()
         return loss.detach()
 
-    def seconds(self, batches: list[dict[str, Any]]) -> float:
+    def _seconds_of(self, work: Callable[[], None]) -> float:
         synchronize(self.device)
         start = time.perf_counter()
-        for batch in batches:
-            self.step(batch)
+        work()
         synchronize(self.device)
         return time.perf_counter() - start
+
+    def seconds(self, batches: list[dict[str, Any]]) -> float:
+        def steps() -> None:
+            for batch in batches:
+                self.step(batch)
+
+        return self._seconds_of(steps)
 
     def base_product_seconds(self, rounds: int) -> float:
         """The best pass over the batches' base products alone."""
         run = base_products(self.model, self.task.workload, BATCHES)
-        passes = []
-        for _ in range(rounds):
-            synchronize(self.device)
-            start = time.perf_counter()
-            run()
-            synchronize(self.device)
-            passes.append(time.perf_counter() - start)
-        return min(passes)
+        return min(self._seconds_of(run) for _ in range(rounds))
 
     def seconds_on_shared_device(self, batches: list[dict[str, Any]]) -> float:
         """As `seconds`, but frees memory after each step and retries a step that runs out of it."""

@@ -17,6 +17,7 @@ from torch_library_defs.core.sharded import is_sharded
 from torch_library_defs.core.torch_internals import constant_while_tracing, own_parameter, wrapped
 
 from ...engine import bindings, class_swap, fallback, guards
+from ..lora.layers import active_names
 
 Loss = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
@@ -37,13 +38,6 @@ def _active_copy(module: Any) -> list[nn.Module]:
     return [module.original_module]
 
 
-def _active_adapters(module: Any, adapters: Any) -> list[str]:
-    """The adapters that one of peft's layers applies beside its base layer."""
-    if module.disable_adapters or module.merged:
-        return []
-    return [name for name in module.active_adapters if name in adapters]
-
-
 def _base_layer(module: Any, x: Tensor, loss: Loss) -> Tensor:
     if module.disable_adapters and module.merged:
         module.unmerge()
@@ -51,7 +45,7 @@ def _base_layer(module: Any, x: Tensor, loss: Loss) -> Tensor:
 
 
 def _with_new_tokens(module: Any, x: Tensor, loss: Loss) -> Tensor:
-    names = _active_adapters(module, module.trainable_tokens_delta)
+    names = active_names(module, module.trainable_tokens_delta)
     if not names:
         return _base_layer(module, x, loss)
     module._check_overlapping_tokens(names)
@@ -76,7 +70,7 @@ def _with_low_rank(module: Any, name: str, narrow: Tensor, loss: Loss) -> Loss:
 
 def _lora(module: Any, x: Tensor, loss: Loss) -> Tensor:
     cast = x
-    for name in _active_adapters(module, module.lora_A):
+    for name in active_names(module, module.lora_A):
         cast = module._cast_input_dtype(cast, module.lora_A[name].weight.dtype)
         narrow = module.lora_A[name](module.lora_dropout[name](cast))
         loss = _with_low_rank(module, name, narrow, loss)
@@ -84,7 +78,7 @@ def _lora(module: Any, x: Tensor, loss: Loss) -> Tensor:
 
 
 def _lora_parts(module: Any) -> list[nn.Module]:
-    ups = [module.lora_B[name] for name in _active_adapters(module, module.lora_A)]
+    ups = [module.lora_B[name] for name in active_names(module, module.lora_A)]
     return [module.base_layer, *ups]
 
 

@@ -19,12 +19,15 @@ from .runtime import gated_mlp, project_together, take
 _CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.Compare, ast.Lambda, ast.comprehension, ast.NamedExpr)
 
 
+def _is_projection(module: Any) -> bool:
+    return isinstance(module, nn.Linear) or has_adapters(module)
+
+
 def _projected_name(method: Method, node: Any) -> str | None:
     """`x`, for a call `self.projection(x)`."""
     match node:
         case ast.Call(ast.Attribute(ast.Name(owner)) as function, [ast.Name(name)], []):
-            module = method.resolve(function) if owner == method.self_name else None
-            if isinstance(module, nn.Linear) or has_adapters(module):
+            if owner == method.self_name and _is_projection(method.resolve(function)):
                 return name
     return None
 
@@ -37,9 +40,9 @@ def _fuse_mlps(method: Method) -> None:
                 method.constant_of(helper) is gated_product
             ):
                 operands: dict[Any, Any] = {keyword.arg: keyword.value for keyword in keywords}
-                gate, up, module = operands["gate"], operands["up"], method.resolve(down)
+                gate, up = operands["gate"], operands["up"]
                 name = _projected_name(method, gate)
-                is_projection = isinstance(module, nn.Linear) or has_adapters(module)
+                is_projection = _is_projection(method.resolve(down))
                 # In another order, dropout would draw its masks in another order.
                 in_order = keywords[-1].value is up
                 if is_projection and in_order and name and name == _projected_name(method, up):

@@ -63,17 +63,21 @@ def _adapter(layer: Any, name: str) -> Adapter | str:
     return Adapter(Projection(down.weight, up.weight, scale), probability)
 
 
+def active_names(module: Any, adapters: Any) -> list[str]:
+    """The adapters that one of peft's layers applies beside its base layer."""
+    if module.disable_adapters or module.merged:
+        return []
+    return [name for name in module.active_adapters if name in adapters]
+
+
 def active_adapters(layer: Any) -> list[Adapter] | str:
     """Those that a call adds to the base layer's result, or the reason why peft has to add them."""
     adapters: list[Adapter] = []
-    if layer.disable_adapters or layer.merged:
-        return adapters
-    for name in layer.active_adapters:
-        if name in own_modules(layer)["lora_A"]:
-            adapter = _adapter(layer, name)
-            if isinstance(adapter, str):
-                return adapter
-            adapters.append(adapter)
+    for name in active_names(layer, own_modules(layer)["lora_A"]):
+        adapter = _adapter(layer, name)
+        if isinstance(adapter, str):
+            return adapter
+        adapters.append(adapter)
     return adapters
 
 

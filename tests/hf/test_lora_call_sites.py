@@ -1,0 +1,69 @@
+"""Which calls of projections in a user's own module are joined into one op."""
+
+import copy
+
+import peft
+import pytest
+import torch
+from torch import nn
+
+import liger_ops
+
+from .adapters import lora_calls, lora_config
+from .steps import cpu_only
+
+
+class _Projections(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c, self.d = (nn.Linear(8, 8) for _ in range(4))
+
+
+class FourOfOneInput(_Projections):
+    def forward(self, x):
+        first, second = self.a(x), self.b(x).sin()
+        scale = first.sigmoid()
+        x = self.c(x) * self.d(x)
+        return x + scale * second
+
+
+class Reassigned(_Projections):
+    def forward(self, x):
+        x = self.a(x)
+        y = self.b(x)
+        x = x + y
+        return self.c(x) + self.d(y)
+
+
+class ChangedThroughAnAlias(_Projections):
+    def forward(self, x):
+        alias = x = x.clone()
+        y = self.a(x).detach()
+        alias = alias.mul_(2)
+        z = self.b(x).detach()
+        alias += 1
+        return self.c(x) + self.d(y + z)
+
+
+class Conditional(_Projections):
+    def forward(self, x):
+        y = self.a(x) if self.training else self.b(x)
+        return self.c(x) + self.d(y)
+
+
+@cpu_only
+@pytest.mark.parametrize(
+    ("cls", "calls"),
+    [
+        (FourOfOneInput, {3: 1, 1: 1}),
+        (Reassigned, {1: 4}),
+        (ChangedThroughAnAlias, {1: 4}),
+        (Conditional, {1: 3}),
+    ],
+)
+def test_only_calls_that_see_the_same_input_are_joined(cls, calls):
+    stock = peft.get_peft_model(cls(), lora_config(list("abcd")))
+    patched, x, found = copy.deepcopy(stock), torch.randn(3, 8), []
+    liger_ops.patch(patched)
+    assert lora_calls(lambda: found.append(patched(x))) == calls
+    torch.testing.assert_close(found[0], stock(x))
