@@ -1,5 +1,6 @@
 """What tile planning knows about a device. One set of kernels serves them all."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -173,6 +174,25 @@ def has_flash_attention(device: torch.device, dtype: torch.dtype, head_size: int
         return False
     capable = torch.cuda.get_device_capability(device) >= (8, 0)
     return capable and torch.backends.cuda.is_flash_attention_available()
+
+
+@cache
+def has_grouped_mm(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether PyTorch's `grouped_mm` is one kernel here, rather than a loop that synchronises."""
+    if device.type != "cuda" or torch.version.hip is not None or dtype is not torch.bfloat16:
+        return False
+    return torch.cuda.get_device_capability(device)[0] in (9, 10)
+
+
+@cache
+def least_rows_of_grouped_mm(device: torch.device, weight_size: int, has_adapter: bool) -> float:
+    """Up to this mean number of rows for each expert, our products with its weight are faster."""
+    if torch.cuda.get_device_capability(device)[0] != 9:  # Only Hopper has been measured.
+        return 0
+    if weight_size > 2**24:
+        return 128
+    # Ours add an adapter's term on the way, whereas after `grouped_mm` that takes another pass.
+    return math.inf if has_adapter else 256
 
 
 def has_lora_kernels(

@@ -178,6 +178,55 @@ def lora_linear(
     return defs.lora_linear.lora_linear(x, weight, lora_a, lora_b, scale, bias, dropout, mask)
 
 
+def moe_experts(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu_squared"] = "silu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    gated: bool = True,
+    transposed: bool = False,
+    interleaved: bool = False,
+    alpha: float = 1.0,
+    limit: float | None = None,
+    up_offset: float = 0.0,
+    gate_up_lora_a: Tensor | None = None,
+    gate_up_lora_b: Tensor | None = None,
+    gate_up_lora_scale: float = 1.0,
+    down_lora_a: Tensor | None = None,
+    down_lora_b: Tensor | None = None,
+    down_lora_scale: float = 1.0,
+) -> Tensor:
+    """Each token's weighted sum of its experts' MLPs, `down(activation(gate) * up)`.
+
+    Under autocast x and the weights are cast as `F.linear` casts them.
+
+    Args:
+        x: `[..., H]`.
+        gate_up, down: `[E, 2I, H]` with the gate first, and `[E, H, I]`.
+        top_k_index, top_k_weights: `[..., K]`. The index E marks another rank's expert, which
+            adds nothing.
+        gate_up_bias, down_bias: `[E, 2I]` and `[E, H]`.
+        gated: if False, `gate_up` is `[E, I, H]` and the MLP is `down(activation(up))`.
+        transposed: the weights are `[E, H, 2I]` and `[E, I, H]`.
+        interleaved: gates and ups alternate, where otherwise they are two halves.
+        alpha: makes SiLU `gate * sigmoid(alpha * gate)`.
+        limit: first clamps the gate from above, and the up on both sides.
+        up_offset: is added to the up after that.
+        gate_up_lora_a, down_lora_a: `[E, r, inputs]` of that projection, transposed or not.
+        gate_up_lora_b, down_lora_b: `[E, outputs, r]`. Adapters are cast to x's dtype.
+    """
+    return defs.experts.moe_experts(
+        *(x, gate_up, down, top_k_index, top_k_weights, activation, gate_up_bias, down_bias),
+        *(gated, transposed, interleaved, alpha, limit, up_offset),
+        *(gate_up_lora_a, gate_up_lora_b, gate_up_lora_scale),
+        *(down_lora_a, down_lora_b, down_lora_scale),
+    )
+
+
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """`silu(gate) * up` for equal shapes, in the promotion of their dtypes."""
     return defs.gated.swiglu(gate, up)

@@ -3,7 +3,17 @@
 Importing this package registers the ops. It needs only torch; `liger_ops` adds the Triton kernels.
 """
 
-from . import attention, embedding, gated, layer_norm, poly_norm, qk_norm_rope, rms_norm, rotary
+from . import (
+    attention,
+    embedding,
+    experts,
+    gated,
+    layer_norm,
+    poly_norm,
+    qk_norm_rope,
+    rms_norm,
+    rotary,
+)
 from .core import compile_cache, moved
 from .lora import linear as lora_linear
 from .lora import mlp as lora_mlp
@@ -23,6 +33,7 @@ __all__ = [
     "cross_entropy",
     "divergence",
     "embedding",
+    "experts",
     "gated",
     "head_slab",
     "layer_norm",

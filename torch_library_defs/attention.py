@@ -153,25 +153,9 @@ varlen_attention_backward = Op(
     kernel=_portable_backward,
     axes=_AXES._replace(gradients=_WRT),
 )
-_POSITIONS = varlen_attention_forward.positions(_WRT)
-
-
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    out, lse = output
-    ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(lse)
-    gradients.save_arguments(ctx, (out, lse, *inputs))
-
-
-def _formula(ctx: Any, grad: Tensor | None, _: Any) -> gradients.Gradients:
-    if grad is None:
-        return gradients.in_positions(ctx, (), ())
-    needs, saved = gradients.needs_of(ctx, _POSITIONS), gradients.saved_arguments(ctx)
-    found = gradients.call_backward(varlen_attention_backward, grad, needs, *saved)
-    return gradients.in_positions(ctx, _POSITIONS, found)
-
-
-varlen_attention_forward.register_autograd(_formula, setup_context=_setup_context)
+gradients.register_with_saved_results(
+    varlen_attention_forward, varlen_attention_backward, _WRT, saves_first=True
+)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:

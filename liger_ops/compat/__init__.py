@@ -22,6 +22,7 @@ from .divergence import (
     liger_kl_div,
 )
 from .embedding import LigerEmbedding, LigerEmbeddingFunction
+from .experts import LigerExperts, LigerFusedMoEFunction
 from .gated import (
     LigerBlockSparseTop2MLP,
     LigerFalconH1SwiGLUMLP,
@@ -93,6 +94,7 @@ __all__ = [
     "LigerCrossEntropyLoss",
     "LigerEmbedding",
     "LigerEmbeddingFunction",
+    "LigerExperts",
     "LigerFalconH1SwiGLUMLP",
     "LigerFusedAddRMSNorm",
     "LigerFusedAddRMSNormFunction",
@@ -102,6 +104,7 @@ __all__ = [
     "LigerFusedLinearJSDFunction",
     "LigerFusedLinearKLDivFunction",
     "LigerFusedLinearKLDivLoss",
+    "LigerFusedMoEFunction",
     "LigerGEGLUMLP",
     "LigerGEGLUMLPForGemma4",
     "LigerGELUMulFunction",

@@ -31,7 +31,7 @@ class LigerGELUMulFunction:
     apply = staticmethod(liger_geglu)
 
 
-def _require_silu(config: Any, field: str = "hidden_act") -> None:
+def require_silu(config: Any, field: str = "hidden_act") -> None:
     activation = getattr(config, field)
     if activation not in ("silu", "swish"):
         raise ValueError(f"a SwiGLU MLP needs config.{field} to be 'silu', got {activation!r}")
@@ -50,7 +50,7 @@ class _GatedMLP(nn.Module):
 
 class LigerSwiGLUMLP(_GatedMLP):
     def __init__(self, config: Any, intermediate_size: int | None = None) -> None:
-        _require_silu(config)
+        require_silu(config)
         super().__init__(config, intermediate_size)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ class LigerQwen3MoeSwiGLUMLP(LigerSwiGLUMLP):
 
 class LigerSwiGLUMLPForMuseGlimmer(LigerSwiGLUMLP):
     def __init__(self, config: Any) -> None:
-        _require_silu(config, "hidden_activation")
+        require_silu(config, "hidden_activation")
         _GatedMLP.__init__(self, config)
 
 
@@ -87,7 +87,7 @@ class LigerFalconH1SwiGLUMLP(LigerSwiGLUMLP):
 
 class LigerPhi3SwiGLUMLP(nn.Module):
     def __init__(self, config: Any) -> None:
-        _require_silu(config)
+        require_silu(config)
         super().__init__()
         self.config = config
         self.hidden_size, self.intermediate_size = config.hidden_size, config.intermediate_size
@@ -102,7 +102,7 @@ class LigerBlockSparseTop2MLP(nn.Module):
     """One of Mixtral's experts: w1 is the gate, w3 the up and w2 the down projection."""
 
     def __init__(self, config: Any) -> None:
-        _require_silu(config)
+        require_silu(config)
         super().__init__()
         self.hidden_dim, self.ffn_dim = config.hidden_size, config.intermediate_size
         self.w1 = nn.Linear(self.hidden_dim, self.ffn_dim, bias=False)

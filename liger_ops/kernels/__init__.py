@@ -2,9 +2,9 @@
 
 from torch_library_defs.core.moved import keep_old_paths
 
-from . import attention, embedding, gated, lora, losses, norms, rotary
+from . import attention, embedding, experts, gated, lora, losses, norms, rotary
 
-__all__ = ["attention", "embedding", "gated", "lora", "losses", "norms", "rotary"]
+__all__ = ["attention", "embedding", "experts", "gated", "lora", "losses", "norms", "rotary"]
 
 keep_old_paths(
     __name__,

@@ -21,6 +21,7 @@ from torch_library_defs.core.gradients import Gradients
 
 from ..backend import kernel_for
 from ..devices import DeviceProfile, has_flash_attention, profile_of
+from .runtime.hand_over import hand_over
 from .runtime.launch import asserting_kernel
 from .runtime.tiling import VECTOR_BYTES, Tiling, ceil_div
 
@@ -227,12 +228,6 @@ def _route(call: Attention) -> _Route | None:
     return _Flash(call, window)
 
 
-def _hand_over(result: Tensor, value: Tensor) -> None:
-    """ATen's kernels allocate for themselves, so the result takes their memory without a copy."""
-    value = value.contiguous()
-    result.set_(value.untyped_storage(), value.storage_offset(), result.shape, result.stride())
-
-
 def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
     """A sink only takes a share of each softmax. The fused backward then needs no change."""
     of_keys = lse.masked_fill(lse == torch.inf, -torch.inf)
@@ -252,7 +247,7 @@ def forward(results: tuple[Tensor, Tensor], call: Attention) -> None:
         if call.sinks is not None:
             out, lse = _with_sinks(out, lse, call.sinks)
     for result, value in zip(results, (out, lse), strict=True):
-        _hand_over(result, value)
+        hand_over(result, value)
 
 
 @kernel_for(attention.varlen_attention_backward)
@@ -268,7 +263,7 @@ def backward(results: Gradients, upstream: Upstream, call: Attention) -> None:
         found = route.backward(grad, q, k, v, out, lse.contiguous())
         for result, value in zip(of_heads, found, strict=True):
             if result is not None:
-                _hand_over(result, value)
+                hand_over(result, value)
     if of_sinks is not None and call.sinks is not None:
         shares = (call.sinks.to(lse.dtype)[:, None] - lse).exp()
         of_sinks.copy_(-(shares * (grad.float() * out).sum(-1).t()).sum(1))

@@ -22,7 +22,7 @@ INVERSE_SQRT_2_PI = tl.constexpr(0.3989422804014327)
 
 @triton.jit
 def gate_factor(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
-    """Every activation is x times a factor between 0 and 1. Returns that factor and its slope."""
+    """Every activation is x times a factor. Returns that factor and its slope."""
     if ACTIVATION == "silu":
         factor = sigmoid(x)
         return factor, factor * (1.0 - factor)
@@ -30,6 +30,8 @@ def gate_factor(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
         square = x * x
         factor = sigmoid(x * (square * CUBIC + LINEAR))
         return factor, factor * (1.0 - factor) * (square * (3.0 * CUBIC) + LINEAR)
+    elif ACTIVATION == "relu_squared":
+        return tl.maximum(x, 0.0), (x > 0).to(x.dtype)
     else:
         return 0.5 + 0.5 * tl.erf(x * INVERSE_SQRT_2), exp(-0.5 * x * x) * INVERSE_SQRT_2_PI
 

@@ -27,7 +27,7 @@ class Call:
         if self.init is not None:
             adapter = adapter(*self.init)
             for name, value in adapter.named_parameters():
-                fan_in = value.shape[1] if value.ndim == 2 else 4
+                fan_in = value.shape[-1] if value.ndim > 1 else 4
                 parameters[name] = maker.param(*value.shape, mean=0.5 / fan_in, std=fan_in**-0.5)
 
         def function(**arguments):

@@ -38,6 +38,18 @@ def _inputs_of(op, *names, **options):
     return tensors
 
 
+def _experts_inputs(*names):
+    """liger-kernel takes flat tokens, int32 indices, and no marker of another rank's expert."""
+
+    def tensors(maker):
+        sample = OP["moe_experts"].sample(maker, 1, 10, inner=INNER, experts=4)
+        sample.update({name: sample[name][0] for name in OP["moe_experts"].per_token})
+        sample["top_k_index"] = maker.randn(10, 4).topk(2).indices.int().to(maker.device)
+        return {name: sample[name] for name in names}
+
+    return tensors
+
+
 def _rms(eps=1e-6, offset=0.0, mode="llama"):
     return lambda x, weight=None: formulas.rms_norm(x, weight, eps, offset, mode).to(x.dtype)
 
@@ -292,6 +304,19 @@ CALLS = [
     ),
     Call(
         "LigerBlockSparseTop2MLP", X, lambda x, w1, w2, w3: SWIGLU(x, w1, w3, w2), init=(config(),)
+    ),
+    Call(
+        "LigerFusedMoEFunction",
+        _experts_inputs("x", "gate_up", "down", "top_k_index", "top_k_weights"),
+        formulas.moe_experts,
+    ),
+    Call(
+        "LigerExperts",
+        _experts_inputs("x", "top_k_index", "top_k_weights"),
+        lambda x, index, weights, gate_up_proj, down_proj: formulas.moe_experts(
+            x, gate_up_proj, down_proj, index, weights
+        ),
+        init=(config(num_local_experts=4),),
     ),
     Call("LigerGEGLUMLP", X, GEGLU, init=(config(),)),
     Call("LigerGEGLUMLPForGemma4", X, GEGLU, init=(config(), 1)),

@@ -84,6 +84,7 @@ def test_the_patching_functions_are_the_same_in_names_order_and_defaults():
 def test_modules_start_from_the_same_state(call, peer, monkeypatch):
     # liger-kernel builds some linear layers twice, which moves their random numbers.
     monkeypatch.setattr(torch.nn.Linear, "reset_parameters", lambda self: self.weight.data.zero_())
+    monkeypatch.setattr(torch, "empty", torch.zeros)  # Experts start uninitialised in both.
     states = []
     for library in (compat, peer):
         torch.manual_seed(0)
@@ -102,7 +103,8 @@ def distance(ours, theirs):
     ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)], ids=["fp32", "bf16"]
 )
 @each_call
-def test_results_and_gradients_agree(call, dtype, tolerance, peer, device):
+def test_results_and_gradients_agree(call, dtype, tolerance, peer, device, monkeypatch):
+    monkeypatch.setenv("TRITON_F32_DEFAULT", "ieee")  # liger-kernel's experts would use TF32.
     values = []
     for library in (compat, peer):
         function, _, arguments = call.bind(library, Maker(device, dtype))

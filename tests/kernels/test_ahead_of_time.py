@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.fresh_process import output_of
+from tests.support.op_table import OPS
 from tests.support.profiles import KB, PROFILES
 
 pytest.importorskip("triton")
@@ -23,7 +24,7 @@ def kernel_names():
 
 
 def variants_for(target):
-    unused = () if PROFILES[target].matrix_units else "liger_lora_"
+    unused = tuple(f"liger_{op.family}_" for op in OPS if not op.has_kernels(PROFILES[target]))
     script = Path(__file__).with_name("ahead_of_time.py")
     printed = output_of(script, target, TRITON_INTERPRET=None)
     built = [json.loads(line) for line in printed.splitlines()]

@@ -45,7 +45,7 @@ def launches(request, interpreted, monkeypatch):
 
 
 def has_kernels(op):
-    return profile_of(torch.device("cpu")).matrix_units or not op.uses_matrix_units
+    return op.has_kernels(profile_of(torch.device("cpu")))
 
 
 @each_op(*OP)

@@ -120,7 +120,7 @@ def test_symbolic_options_are_traced_and_checked(op, reference, device):
 def out_of_range(name, device, index):
     """The standard sample with one index just past its table ("high"), or just before it."""
     arguments = OP[name].sample(Maker(device))
-    size = len(arguments["weight"])
+    size = OP[name].index_bound(arguments)
     arguments[OP[name].indices][1, 3] = size if index == "high" else -1
     return arguments
 

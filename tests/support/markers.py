@@ -59,6 +59,7 @@ SLOW = [
     ("test_wide_rows", "divergence"),
     ("test_backward_by_slabs_of_classes", "*bfloat16"),
     ("test_token_losses_with_a_sharded_vocabulary", "kernels"),
+    ("test_any_sample_meets_the_error_bound", "kernels-moe_experts"),
     # Trainers. CI keeps every trainer with and without LoRA, and SFT under ZeRO-3.
     ("test_deepspeed_zero_3", "D*"),
     ("test_a_compiled_trainer", "*"),

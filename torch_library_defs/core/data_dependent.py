@@ -54,5 +54,6 @@ def find_runs(values: Tensor) -> tuple[Tensor, int]:
     if torch.compiler.is_dynamo_compiling():
         offsets, sized_like_longest = _find_runs(values)
         return offsets, sized_like_longest.shape[0]
-    offsets = true_indices(F.pad(values[1:] != values[:-1], (1, 1), value=True))
-    return offsets.int(), max(offsets.cpu().diff().tolist())
+    # The device is idle from the wait on, so few launches follow it.
+    offsets = true_indices(F.pad(values[1:] != values[:-1], (1, 1), value=True).cpu()).int()
+    return offsets.to(values.device), int(offsets.diff().max())

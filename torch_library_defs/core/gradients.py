@@ -215,3 +215,26 @@ def define_backward(
 
     forward.register_autograd(formula, setup_context=setup_context)
     return backward
+
+
+def register_with_saved_results(
+    forward: Op, backward: Op, wrt: Sequence[str], saves_first: bool = False
+) -> None:
+    """The autograd formula of an op whose results after the first exist only for its backward.
+
+    That takes the first result's gradient, `needs`, the saved results, and the forward's arguments.
+    """
+    positions = forward.positions(wrt)
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*output[1:])
+        save_arguments(ctx, (*(output if saves_first else output[1:]), *inputs))
+
+    def formula(ctx: Any, grad: Tensor | None, *_: Any) -> Gradients:
+        if grad is None:
+            return in_positions(ctx, (), ())
+        found = call_backward(backward, grad, needs_of(ctx, positions), *saved_arguments(ctx))
+        return in_positions(ctx, positions, found)
+
+    forward.register_autograd(formula, setup_context=setup_context)

@@ -165,6 +165,16 @@ def is_fake(tensor: Tensor) -> bool:
     return torch._subclasses.fake_tensor.is_fake(tensor)
 
 
+def has_readable_values(tensor: Tensor) -> bool:
+    """Whether the shape of a result may depend on its values, which tracing and vmap forbid."""
+    functorch = torch._C._functorch
+    while functorch.is_functorch_wrapped_tensor(tensor):
+        if functorch.is_batchedtensor(tensor):
+            return False
+        tensor = functorch.get_unwrapped(tensor)
+    return type(tensor) is Tensor and not (tensor.is_meta or in_fake_mode())
+
+
 def in_fake_mode() -> bool:
     return torch._guards.active_fake_mode() is not None
 

@@ -6,7 +6,7 @@ their base results, and backward finds its product again rather than saving it.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -171,24 +171,7 @@ lora_mlp_backward = Op(
     reference=_reference_backward,
     kernel=partial(backward, PORTABLE),
 )
-_POSITIONS = lora_mlp.positions(projection.WRT)
-
-
-def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(*output[1:])
-    gradients.save_arguments(ctx, (*output[1:], *inputs))
-
-
-def _formula(ctx: Any, grad: Tensor | None, *_: Any) -> Gradients:
-    if grad is None:
-        return gradients.in_positions(ctx, (), ())
-    needs, saved = gradients.needs_of(ctx, _POSITIONS), gradients.saved_arguments(ctx)
-    found = gradients.call_backward(lora_mlp_backward, grad, needs, *saved)
-    return gradients.in_positions(ctx, _POSITIONS, found)
-
-
-lora_mlp.register_autograd(_formula, setup_context=_setup_context)
+gradients.register_with_saved_results(lora_mlp, lora_mlp_backward, projection.WRT)
 
 
 def gated_mlp(x: Tensor, projections: Sequence[Projection], activation: str) -> Tensor:

@@ -83,11 +83,15 @@ class OpRecord:
     gemm: bool = False
     # Its kernels use `tl.dot`, so a device without `matrix_units` runs PyTorch's products.
     uses_matrix_units: bool = False
+    # It has no plans for a core that works in one buffer, where its reference runs.
+    needs_registers: bool = False
     # The argument to whose dtype the op may round between its stages. Wider results are no more
     # precise than that.
     rounds_like: str | None = None
-    # The argument whose values must index the rows of `weight`.
+    # The argument whose values are indices.
     indices: str | None = None
+    # The first index that is out of range.
+    index_bound: Callable[[dict], int] = lambda arguments: len(arguments["weight"])
     # The arguments of a loss that hold its labels, and that weigh its classes.
     labels: str | None = None
     class_weights: str | None = None
@@ -136,6 +140,11 @@ class OpRecord:
     def pinned_schemas(self):
         texts = re.split(r"\n *(?=\w+\()", self.schemas.strip())
         return [torch._C.parse_schema(f"liger::{' '.join(text.split())}") for text in texts]
+
+    def has_kernels(self, profile):
+        if self.needs_registers and profile.buffer_bytes:
+            return False
+        return profile.matrix_units or not self.uses_matrix_units
 
     def variant(self, index):
         """Each option's value at `index`, which wraps around."""
