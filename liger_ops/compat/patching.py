@@ -51,6 +51,8 @@ def _patch_options(
             options[option] = all(chosen)
         elif usual := [defaults[kind] for kind in kinds if kind in defaults]:
             options[option] = any(usual)
+    if "gated" in options:  # liger-kernel's switch for the MLPs is that of its experts too.
+        options["experts"] = options["gated"]
     plain, fused = (bool({**_LOSS, **defaults, **given}[kind]) for kind in _LOSS)
     if plain and fused:
         raise ValueError(

@@ -15,6 +15,7 @@ from .rules.attention import match as attention_rule
 from .rules.compiled_layers import match as compiled_layers_rule
 from .rules.decoder import match as decoder_rule
 from .rules.embedding import match as embedding_rule
+from .rules.experts import match as experts_rule
 from .rules.gated import match as gated_rule
 from .rules.lm_head import match as lm_head_rule
 from .rules.lora import arrivals
@@ -26,6 +27,7 @@ from .rules.unpad import match as unpad_rule
 # The rules that are tried on every module, in order, and the options that switch each one on.
 _RULES: tuple[tuple[Callable[[Plan], None], tuple[str, ...]], ...] = (
     (norms_rule.add_to, ("norms",)),
+    (experts_rule.add_to, ("experts",)),
     (gated_rule.add_to, ("gated",)),
     (rotary_rule.add_to, ("rotary",)),
     (embedding_rule.add_to, ("embeddings",)),
@@ -155,6 +157,7 @@ def patch(
     unpad: bool | Literal["always"] | None = None,
     compile: bool = False,
     lora: bool | None = None,
+    experts: bool | None = None,
 ) -> PatchReport:
     """Makes one model run on the ops, wherever they can be shown to compute the same thing.
 
@@ -164,9 +167,9 @@ def patch(
 
     Args:
         strict: raise, and change nothing, if a module of a kind that is switched on has to be left.
-            `attention`, `unpad` and `lora` count only if they are given.
+            `attention`, `unpad`, `lora` and `experts` count only if they are given.
         norms: RMS and layer norms, and the residual sums that come before them.
-        gated: `activation(gate) * up` in MLPs and experts.
+        gated: `activation(gate) * up` in MLPs, and in experts that `experts` does not take.
         rotary: rotary functions, and with `norms` the per-head norms that come before them.
         embeddings: `nn.Embedding` lookups.
         loss_head: the output projection and its cross entropy.
@@ -180,6 +183,7 @@ def patch(
         compile: `torch.compile` each layer, with dynamic shapes.
         lora: peft's LoRA layers, whether they come before the patch or after it. On unless it is
             False.
+        experts: `moe_experts` for a layer's experts. On unless it is False.
 
     Returns:
         A printable report of what was replaced, and of what was left and why.
@@ -189,7 +193,7 @@ def patch(
     if unpad not in (None, True, False, "always"):
         raise ValueError(f'patch: unpad must be True, False or "always", got {unpad!r}')
     # `strict` ignores these unless they are given, so that older strict calls still pass.
-    later = {"attention": attention, "unpad": unpad, "lora": lora}
+    later = {"attention": attention, "unpad": unpad, "lora": lora, "experts": experts}
     defaulted = {kind for kind, on in later.items() if on is None}
     options = {
         "norms": norms,
@@ -203,6 +207,7 @@ def patch(
         "unpad": unpad,
         "compile": compile,
         "lora": lora,
+        "experts": experts,
     } | dict.fromkeys(defaulted, True)
     weights.note_flattened(model)
     shared_probes: dict[Hashable, Any] = {}

@@ -36,6 +36,7 @@ BASIC = {"embedding", "rms_norm", "fused_linear_cross_entropy"}
 VARLEN = {"varlen_attention"}
 LLAMA = BASIC | {"fused_add_rms_norm", "rope", "swiglu"}
 QWEN3 = LLAMA - {"rope"} | {"qk_norm_rope"}
+EXPERTS = {"moe_experts"}
 GEMMA = LLAMA - {"swiglu"} | {"geglu"}
 
 
@@ -96,28 +97,27 @@ FAMILIES = [
             "no_rope_layer_interval": 2,
             "attention_chunk_size": WINDOW,
         },
-        left={"unpad"},
+        left={"unpad", "experts"},
     ),
     Family(
         "mixtral",
         "MixtralForCausalLM",
-        LLAMA,
+        LLAMA - {"swiglu"} | EXPERTS,
         {**ROUTED, "num_local_experts": 4},
         to_compile=BATCHED_EXPERTS,
     ),
     Family(
         "qwen3_moe",
         "Qwen3MoeForCausalLM",
-        QWEN3,
+        QWEN3 - {"swiglu"} | EXPERTS,
         {**ROUTED, "num_experts": 4, "moe_intermediate_size": 128},
         to_compile=BATCHED_EXPERTS,
     ),
     Family(
         "gpt_oss",
         "GptOssForCausalLM",
-        LLAMA - {"swiglu"} | VARLEN,
+        LLAMA - {"swiglu"} | VARLEN | EXPERTS,
         {**ROUTED, **SLIDING, "num_local_experts": 4, "max_position_embeddings": 131072},
-        left={"gated"},
         to_compile=BATCHED_EXPERTS,
     ),
     Family(

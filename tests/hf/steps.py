@@ -13,7 +13,7 @@ import liger_ops
 from tests.support.checks import Recorder, as_tuple
 
 FUSED_LOSS, ATTENTION = "fused_linear_cross_entropy", "varlen_attention"
-# The losses, attention and LoRA are composites, which reach the dispatcher as these.
+# The losses, attention, LoRA and experts are composites, which reach the dispatcher as these.
 PUBLIC_NAMES = {
     "cross_entropy_rows": "cross_entropy",
     "linear_cross_entropy_rows": FUSED_LOSS,
@@ -26,6 +26,7 @@ PUBLIC_NAMES = {
     "varlen_attention_forward": ATTENTION,
     "lora_projections": "lora_linear",
     "lora_mlp": "lora_linear",
+    "moe_experts_forward": "moe_experts",
 }
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}

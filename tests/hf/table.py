@@ -21,8 +21,10 @@ GENERATED = re.compile(r"(?<=<!-- census -->\n).*(?=<!-- /census -->)", re.DOTAL
 OVERVIEW, HEAD, LEFT = "At a glance", "Why a head is left", "Why other parts are left"
 FALLS_BACK, TRACED = "Listed as replaced, but stock code runs with a warning", "Traced by Dynamo"
 NOT_COMPARED, NOT_BUILT = "Batches that are not compared", "Families that are not built"
+EXPERTS = "Experts that use `ExpertsInterface`"
 COLUMNS = {
     OVERVIEW: ["Result"],
+    EXPERTS: ["Result"],
     HEAD: ["Reason"],
     LEFT: ["Left", "Reason"],
     FALLS_BACK: ["Kind"],
@@ -65,7 +67,9 @@ def eager_rows(census):
         return {(NOT_BUILT, census.not_built)}
     left = {(entry.kind, _general(entry.detail)) for entry in census.report.left}
     is_fused = "loss_head" in kinds(census.report.replaced)
+    experts = "`moe_experts` runs" if "moe_experts" in census.ops else "The stock code runs"
     return {
+        *([(EXPERTS, experts)] if census.has_experts_interface else []),
         (OVERVIEW, RESULTS[bool(left) if is_fused else 2]),
         *((HEAD, reason) for kind, reason in left if kind == "loss_head"),
         *_by_reason(LEFT, (pair for pair in left if pair[0] != "loss_head")),

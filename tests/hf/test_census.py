@@ -40,6 +40,7 @@ RUNS_OP = {
     "geglu": "gemma",
     "layer_norm": "gpt2",
     "llama4_rope": "llama4_text",
+    "moe_experts": "mixtral",
     "qk_norm_rope": "qwen3",
     "rms_norm": "llama",
     "rope": "llama",
@@ -93,6 +94,11 @@ def test_at_least_185_families_are_built():
     """Each family's own test holds it to these rows."""
     assert sorted(ROWS) == NAMES, STALE
     assert sum(row[0] == table.OVERVIEW for rows in ROWS.values() for row in rows) >= 185
+
+
+def test_the_op_runs_in_four_fifths_of_the_families_with_experts():
+    results = [row[1] for rows in ROWS.values() for row in rows if row[0] == table.EXPERTS]
+    assert results.count("`moe_experts` runs") >= 0.8 * len(results) > 40
 
 
 def test_the_counts_on_the_page_follow_from_its_rows():

@@ -53,7 +53,7 @@ def test_norm_and_rotary_are_fused_only_when_both_are_on(off, runs):
 
 def test_the_report_names_each_module():
     model = build("gpt_oss")
-    report = liger_ops.patch(model)
+    report = liger_ops.patch(model, experts=False)
     assert isinstance(report.replaced, tuple) and isinstance(report.left, tuple)
     assert [entry.path for entry in report.left] == [
         f"model.layers.{i}.mlp.experts" for i in (0, 1)
@@ -68,9 +68,9 @@ def test_strict_raises_before_changing_anything():
     model = build("gpt_oss")
     classes = [type(module) for module in model.modules()]
     with pytest.raises(ValueError, match="GptOssExperts"):
-        liger_ops.patch(model, strict=True)
+        liger_ops.patch(model, strict=True, experts=False)
     assert [type(module) for module in model.modules()] == classes
-    assert not liger_ops.patch(model, strict=True, gated=False).left
+    assert not liger_ops.patch(model, strict=True, gated=False, experts=False).left
 
 
 def test_strict_counts_attention_and_unpad_only_when_they_are_given():

@@ -52,7 +52,7 @@ def test_a_forward_that_reads_its_logits_keeps_them():
 @pytest.mark.parametrize("name", ["llama", "phi3", "mixtral"])
 def test_hidden_act(name, activation, ops):
     stock, patched = (build(name, hidden_act=activation, **fewest_layers(name)) for _ in range(2))
-    assert kinds(liger_ops.patch(patched).left) == (set() if ops else {"gated"})
+    assert kinds(liger_ops.patch(patched, experts=False).left) == (set() if ops else {"gated"})
     assert compare(patched, stock, batch()).ops & {"swiglu", "geglu"} == ops
 
 

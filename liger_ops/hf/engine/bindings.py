@@ -279,8 +279,12 @@ def first_change(key: str) -> str:
 
 @constant_while_tracing
 def _traceable(key: str) -> tuple[int, ...]:
-    owners = (owner for owner, _, _ in getattr(_by_key, key))
-    return tuple(i for i, owner in enumerate(owners) if isinstance(owner, (ModuleType, type)))
+    # torch 2.11 cannot trace the type of a cached function.
+    return tuple(
+        at
+        for at, (owner, _, value) in enumerate(getattr(_by_key, key))
+        if isinstance(owner, (ModuleType, type)) and type(value) is not _CACHED_FUNCTION
+    )
 
 
 def changed(key: str) -> str:

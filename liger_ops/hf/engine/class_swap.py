@@ -18,7 +18,7 @@ from torch import nn
 
 from torch_library_defs.core.torch_internals import constant_while_tracing
 
-from . import bindings, fallback
+from . import bindings, fallback, parallel
 
 # The instance attribute that holds the options of the patch, as plain data that is pickled. Adding
 # or removing it also makes torch.compile drop the graphs that it traced with the previous class.
@@ -189,6 +189,9 @@ def set_class(
         bound = attributes.get(name)
         if isinstance(bound, MethodType) and bound.__self__ is module and bound.__func__ in before:
             attributes[name] = MethodType(cls.forward, module)
+    for owner, name in parallel.captured_forwards(module):
+        if getattr(owner, name).__func__ in before:
+            setattr(owner, name, MethodType(cls.forward, module))
     if wrapper := _autocast_wrapper(attributes.get("_old_forward", attributes.get("forward"))):
         for cell in wrapper.__closure__:
             if cell.cell_contents is wrapper.__wrapped__ and cell.cell_contents in before:
@@ -238,6 +241,8 @@ def hiding_forward(module: nn.Module) -> Any:
     own = attributes.get("_old_forward", attributes.get("forward"))
     if own is None or _calls_dispatcher(own):
         return None
+    if captured := [getattr(*place).__func__ for place in parallel.captured_forwards(module)]:
+        return None if set(captured) <= set(_class_forwards(module)) else own
     wrapper = _autocast_wrapper(own)
     function = wrapper.__wrapped__ if wrapper else getattr(own, "__func__", None)
     return None if function in _class_forwards(module) else own

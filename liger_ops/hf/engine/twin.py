@@ -102,6 +102,9 @@ class Twins:
         for name, value in vars(module).items():
             if name not in vars(twin) and name not in weights and not name.startswith(_NOT_COPIED):
                 vars(twin)[name] = False if name in _SWITCHED_OFF else self._copy(value)
+        if "parameter_name" in vars(twin) and "merged_adapters" in vars(twin):
+            # peft would add this adapter to a whole weight, which would then take its full memory.
+            vars(twin).update(_disable_adapters=True, merged_adapters=[])
         if type(vars(twin).get("chunk_size")) is int:
             vars(twin)["chunk_size"] = TWIN_WINDOW
 

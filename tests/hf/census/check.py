@@ -10,7 +10,7 @@ import transformers
 import liger_ops
 from tests.support.checks import Recorder
 
-from ..steps import Step, assert_same, kinds
+from ..steps import Step, assert_same, kinds, public_ops
 from .batches import TRACES, batches_for
 from .models import TooLargeError, build, offline
 from .traces import trace
@@ -72,6 +72,8 @@ class Census:
         self.not_compared = {}
         # The kinds that are listed as replaced, and that ran the stock code with a warning.
         self.fell_back = set()
+        # The public ops that the eager steps ran.
+        self.ops = set()
         self._expected, self._paths = {}, {}
         with _quiet():
             self._build()
@@ -86,6 +88,8 @@ class Census:
             self.not_built = reasons.get(type(error), "its shrunk default config gives no model")
             return
         self._patched = copy.deepcopy(stock)
+        # The interface's decorator gives a class this method.
+        self.has_experts_interface = any(hasattr(m, "_apply_gate") for m in stock.modules())
         self._batches = batches_for(stock.config)
         for name, inputs in self._batches.items():
             with modules_that_run(stock) as self._paths[name]:
@@ -119,6 +123,7 @@ class Census:
                 step = _step(self._patched, self._batches[name], recorded)
                 self._assert_same(step, self._expected[name], name)
                 outputs.append(step.output)
+                self.ops |= public_ops(call[0].overloadpacket.__name__ for call in recorder.calls)
                 idle |= idle_entries(self._patched, self.report, name, recorder.calls, paths)
         self.fell_back = kinds(idle)
         for output in outputs:

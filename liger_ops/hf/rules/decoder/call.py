@@ -55,7 +55,11 @@ class Permissions(NamedTuple):
 
 
 class _PendingMask(NamedTuple):
-    """Stands for a mask until the first layer, by when it is known whether the padding can go."""
+    """Stands for a mask until the first layer, by when it is known whether the padding can go.
+
+    Finding a layout waits for the device. All that the host does before that, such as the rotary
+    tables, overlaps the previous step.
+    """
 
     window: int | None
 
@@ -209,7 +213,7 @@ class DecoderCall:
             return create(**arguments)
         self._warn(("attention",) if inputs.real is None else ("attention", "unpad"))
         self._has_window = self._has_window or bool(window)
-        if self.may_unpad and inputs.real is not None:
+        if self.may_unpad and (inputs.real is not None or permissions.form is not None):
             return _PendingMask(window)
         return create(**arguments) if permissions.form is None else self._document_mask(window)
 

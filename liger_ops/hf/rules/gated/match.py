@@ -17,24 +17,34 @@ from ...engine.source import Method
 from .runtime import ACTIVATIONS, ActivationForm, gated_product
 
 
-def _recognise(activation: Any) -> ActivationForm | None:
-    function, probed, code = activation, activation, bindings.reach(activation)
+def describe(activation: Any) -> ActivationForm | None:
+    """A form with no kind. None if it has state, or code that cannot be checked in each call."""
+    probed, code = activation, bindings.reach(activation)
     settings: guards.Settings | None = () if code.is_pure else None
     if isinstance(activation, nn.Module):
         holds_state = any(own(activation) for own in (own_modules, own_parameters, own_buffers))
         if holds_state or getattr(activation, "inplace", False):
             return None
-        function, probed = partial(type(activation).forward, activation), type(activation)
+        probed = type(activation)
         settings = probe.settings_of(activation, probed, code)
     # Running a method could change the object that it is bound to.
     if settings is None or inspect.ismethod(activation):
         return None
+    return ActivationForm(None, probed, code.key, settings)
+
+
+def _recognise(activation: Any) -> ActivationForm | None:
+    form, function = describe(activation), activation
+    if form is None:
+        return None
+    if isinstance(activation, nn.Module):
+        function = partial(type(activation).forward, activation)
     with probe.probing():
         # Large inputs expose a clamp.
         inputs = [probe.sample(2, 3, 16, dtype=torch.float64) * size for size in (2, 30, 1e4)]
         for kind, ours in ACTIVATIONS.items():
             if all(probe.agree(function, ours, x, tolerance=1e-8) for x in inputs):
-                return ActivationForm(kind, probed, code.key, settings)
+                return form._replace(kind=kind)
     return None
 
 
@@ -79,6 +89,8 @@ def _rewrite(plan: Plan, method: Method) -> None:
 
 
 def add_to(plan: Plan) -> None:
+    if any(kind == "experts" and is_replaced for kind, is_replaced, _ in plan.findings):
+        return
     for name in EDITABLE:
         method = plan.method(name)
         if method is not None and (name == "forward" or getattr(plan.module, "has_gate", True)):

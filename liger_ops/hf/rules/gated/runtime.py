@@ -23,7 +23,7 @@ ACTIVATIONS: dict[str, Any] = {
 
 
 class ActivationForm(NamedTuple):
-    # A key of `ACTIVATIONS`.
+    # A key of `ACTIVATIONS`, or None for one that was probed as a part of a larger whole.
     kind: Any
     # The class of the module that was probed, or the function itself.
     probed: Any
@@ -32,7 +32,8 @@ class ActivationForm(NamedTuple):
     settings: guards.Settings
 
 
-def why_not(form: ActivationForm, activation: Any, gate: Any, up: Any) -> str:
+def why_called(form: ActivationForm, activation: Any) -> str:
+    """Why an op cannot stand in for the activation."""
     is_module = isinstance(activation, nn.Module)
     if (type(activation) if is_module else activation) is not form.probed:
         return "an activation has been replaced; call patch again"
@@ -41,11 +42,17 @@ def why_not(form: ActivationForm, activation: Any, gate: Any, up: Any) -> str:
         activation, not guards.only_hooked_by(activation, guards.PLACING_HOOKS)
     ):
         return fallback.hooked("an activation", activation)
+    return guards.changed_setting(activation, form.settings) or bindings.changed(form.code)
+
+
+def why_not(form: ActivationForm, activation: Any, gate: Any, up: Any) -> str:
+    if reason := why_called(form, activation):
+        return reason
     if not (guards.plain_floats(gate, up) or guards.sharded_alike((gate, up), (), 0)):
         return fallback.unsupported(gate, up)
     if gate.shape != up.shape:
         return "the two factors differ in shape; pass gated=False"
-    return guards.changed_setting(activation, form.settings) or bindings.changed(form.code)
+    return ""
 
 
 def gated_product(form: ActivationForm, *, activation: Any, gate: Any, up: Any) -> Any:

@@ -25,7 +25,7 @@ def _patch_arrival(parent: nn.Module, name: str, child: nn.Module | None) -> Non
         return
     if class_swap.STATE in vars(child) or class_swap.hiding_forward(child):
         return
-    plan = Plan(child, {"lora": True})
+    plan = Plan(child, {"lora": True, "experts": True})
     add_to(plan, is_reported=False)
     if edits := plan.edits():
         state = class_swap.state(is_in_lm_head=False, **plan.options)

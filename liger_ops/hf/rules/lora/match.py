@@ -11,8 +11,9 @@ from torch_library_defs.core.torch_internals import own_modules, own_parameter, 
 from ...engine import bindings, guards
 from ...engine.class_swap import stock_class
 from ...engine.plan import Plan
-from . import call_sites, layers
-from .probe import has_adapters, recognise
+from ..experts import match as experts_rule
+from . import call_sites, layers, on_experts
+from .probe import adapts_a_parameter, has_adapters, recognise
 
 # For each class that computes LoRA, the key of the bindings that its code had when it was probed.
 _recognised: dict[type, str] = {}
@@ -45,10 +46,30 @@ def _detail(layer: Any) -> str:
     return "lora_linear"
 
 
+def _add_to_parameter_wrapper(plan: Plan) -> None:
+    wrappers, base = [], plan.module
+    while adapts_a_parameter(base):
+        wrappers.append(base)
+        base = own_modules(base)["base_layer"]
+    code, reason = "", "it adapts a parameter of a module that does not run moe_experts"
+    if form := plan.options["experts"] and experts_rule.form_below(plan, base):
+        reason = on_experts.why_merged(wrappers, base, form).partition(";")[0]
+    if not reason:
+        code, reason = _code_or_reason(plan)
+    if code:
+        plan.add_members((on_experts.CODE, code), partial(on_experts.members, plan.stock, code))
+        plan.report_replaced("lora", "moe_experts")
+    else:
+        plan.report_left("lora", reason)
+
+
 def add_to(plan: Plan, is_reported: bool = True) -> None:
     """A layer that is not reported warns of all that keeps the op from running."""
     if not has_adapters(plan.module):
         plan.last_edits.append(partial(call_sites.edit, plan))
+        return
+    if adapts_a_parameter(plan.module):
+        _add_to_parameter_wrapper(plan)
         return
     code, reason = "", _why_not_linear(plan.module)
     if not reason:

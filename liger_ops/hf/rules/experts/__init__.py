@@ -1,0 +1,1 @@
+"""Runs a module that holds a layer's experts as `moe_experts`."""
