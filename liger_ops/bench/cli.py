@@ -11,7 +11,17 @@ from pathlib import Path
 import torch
 
 from liger_ops._cli import CommandError, environment, positive_int
-from liger_ops.bench import chart, finetune, lora, steps, table, token_heads, trainers, varlen
+from liger_ops.bench import (
+    chart,
+    experts,
+    finetune,
+    lora,
+    steps,
+    table,
+    token_heads,
+    trainers,
+    varlen,
+)
 from liger_ops.bench.probe import CudaProbe, Probe, is_broken
 from liger_ops.bench.progress import Progress, stopwatch
 from liger_ops.bench.results import LIGER_KERNEL, OURS, Record, load, new_results, save
@@ -30,6 +40,7 @@ _MEASURED_HERE = {
     "varlen": varlen.measure,
     "token-heads": token_heads.measure,
     "lora": lora.measure,
+    "experts": experts.measure,
     _TRAINERS: trainers.measure,
 }
 _OTHER_SUITES = (_STEPS, _FINETUNE, *_MEASURED_HERE)
@@ -116,8 +127,9 @@ def _check_model_suites(args: argparse.Namespace) -> None:
     asked = [suite for suite in args.suite or () if suite in (_STEPS, _FINETUNE)]
     if not asked and (args.model or args.layers):
         raise CommandError("--model and --layers need --suite steps or finetune")
-    if asked and find_spec("transformers") is None:
-        raise CommandError(f"--suite {asked[0]} needs transformers (pip install transformers)")
+    built = [*asked, *(suite for suite in args.suite or () if suite == "experts")]
+    if built and find_spec("transformers") is None:
+        raise CommandError(f"--suite {built[0]} needs transformers (pip install transformers)")
     if _TRAINERS in (args.suite or ()) and find_spec("trl") is None:
         raise CommandError("--suite trainers needs TRL (pip install trl)")
     if "lora" in (args.suite or ()) and find_spec("peft") is None:

@@ -51,14 +51,20 @@ def beside_products(
     return {"us": times[PRODUCTS], "implementations": timings}
 
 
-def rows(cases: list[Record], digits: int = 1, floor: str = PRODUCTS) -> Rows:
-    """Times in ms, each with its extra GiB."""
+def rows(
+    cases: list[Record],
+    digits: int = 1,
+    floor: str = PRODUCTS,
+    memory: Sequence[str] = ("extra_bytes",),
+) -> Rows:
+    """Times in ms, each with its figures of memory in GiB."""
     names = list(dict.fromkeys(name for case in cases for name in case["implementations"]))
 
     def cell(timing: Record | None) -> str:
         if timing is None or "failed" in timing:
             return "-" if timing is None else "failed"
-        return f"{timing['us'] / 1e3:.{digits}f} / {timing['extra_bytes'] / 2**30:.2f}"
+        sizes = (f"{timing[field] / 2**30:.2f}" for field in memory)
+        return " / ".join([f"{timing['us'] / 1e3:.{digits}f}", *sizes])
 
     table = [["Case", "Shape", floor, *names, f"{OURS} / {floor}"]]
     for case in cases:

@@ -3,7 +3,7 @@
 import itertools
 from operator import itemgetter
 
-from liger_ops.bench import products, trainers, varlen
+from liger_ops.bench import experts, products, trainers, varlen
 from liger_ops.bench.finetune import report as finetune_report
 from liger_ops.bench.results import Record, Rows
 from liger_ops.bench.single_ops import report as single_ops_report
@@ -46,6 +46,9 @@ def render(results: Record, markdown: bool = False) -> str:
     if adapted := results.get("lora", []):
         title = "LoRA layers, forward + backward, ms / extra GiB"
         add_table(title, products.rows(adapted, digits=3, floor="base"), labels=2)
+    if routed := results.get("experts", []):
+        title = "A layer's experts, forward + backward, ms / saved GiB / extra GiB"
+        add_table(title, experts.rows(routed), labels=2)
     if trained := results.get("trainers", []):
         add_table("TRL's trainers, whole steps", trainers.rows(trained), labels=2)
     if runs := results.get("finetune", []):
@@ -55,7 +58,7 @@ def render(results: Record, markdown: bool = False) -> str:
         *single_ops_report.notes(results["cases"]),
         *steps_report.notes(steps),
         *finetune_report.notes(runs),
-        *varlen.notes([*results.get("varlen", []), *heads, *adapted, *trained]),
+        *varlen.notes([*results.get("varlen", []), *heads, *adapted, *routed, *trained]),
     ]
     if notes:
         blocks.append("\n".join(f"- {note}" for note in notes))

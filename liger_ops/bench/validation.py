@@ -48,7 +48,7 @@ _FIELDS = {
     **dict.fromkeys(("layers", "graphs", "shapes", "graph_breaks"), _COUNT),
     **dict.fromkeys(("shape", "batch"), _list_of("sizes", _COUNT)),
     **dict.fromkeys(("forward_us", "backward_us", "us", "ms", "products_ms"), _DURATION),
-    **dict.fromkeys(("error", "extra_bytes", "peak_bytes", "tokens"), _AMOUNT),
+    **dict.fromkeys(("error", "extra_bytes", "saved_bytes", "peak_bytes", "tokens"), _AMOUNT),
     **dict.fromkeys(("host_forward_us", "first_step_s", "first_pass_s"), _AMOUNT),
     **dict.fromkeys(("tokens_per_s", "first_tokens_per_s"), _AMOUNT),
     **dict.fromkeys(("loss", "gradient_norm"), _OUTCOME),
@@ -137,6 +137,7 @@ _SUITES: dict[str, Callable[[_Node], None]] = {
     "varlen": partial(_named_case, (), ("us",)),
     "token-heads": partial(_named_case, ("us",), ("us", "extra_bytes")),
     "lora": partial(_named_case, ("us",), ("us", "extra_bytes")),
+    "experts": partial(_named_case, ("us",), ("us", "extra_bytes", "saved_bytes")),
     "trainers": partial(_named_case, (), (*_RATES, "peak_bytes", "loss")),
 }
 

@@ -1,4 +1,4 @@
-"""The `token-heads`, `lora` and `trainers` suites, at tiny sizes."""
+"""The `token-heads`, `lora`, `experts` and `trainers` suites, at tiny sizes."""
 
 import json
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from liger_ops.__main__ import main
-from liger_ops.bench import cli, lora, products, token_heads, trainers
+from liger_ops.bench import cli, experts, lora, products, token_heads, trainers
 from tests.bench.test_bench import HostProbe
 from tests.bench.test_bench_steps import TINY
 
@@ -44,6 +44,20 @@ def test_lora_layers_are_checked_against_peft(tmp_path, monkeypatch, capsys, ref
     for case in run_and_reload("lora", tmp_path, monkeypatch, capsys):
         outcomes = {name: "us" in timing for name, timing in case["implementations"].items()}
         assert outcomes == {"ours": True, "peft": True, "peft, inductor": "dropout" in case["case"]}
+
+
+def test_experts_are_checked_against_transformers(tmp_path, monkeypatch, capsys, reference):
+    layers = [layer._replace(experts=4, top_k=2, hidden=128, inner=64) for layer in experts.LAYERS]
+    cases = [*(experts.Case(layer, 9) for layer in layers), experts.Case(layers[0], 9, lora=True)]
+    monkeypatch.setattr(experts, "CASES", cases)
+    monkeypatch.setattr(products, "ROUNDS", 1)
+    monkeypatch.setattr(experts, "find_spec", lambda name: name == "peft")
+    monkeypatch.setattr(torch, "compile", lambda f, **_: lambda *inputs: 2 * f(*inputs))
+    for case in run_and_reload("experts", tmp_path, monkeypatch, capsys):
+        ours, triton, stock, *compiled = case["implementations"].values()
+        assert "us" in triton and len(compiled) == ("LoRA" not in case["case"])
+        assert all("differ" in timing["failed"] for timing in compiled)
+        assert 9 * 2 * 128 * 2 <= ours["saved_bytes"] < stock["saved_bytes"]
 
 
 def test_trainers_reach_the_same_loss(tmp_path, monkeypatch, capsys, reference):
