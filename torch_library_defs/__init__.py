@@ -5,14 +5,18 @@ Importing this package registers the ops. It needs only torch; `liger_ops` adds 
 
 from . import (
     attention,
+    dyt,
     embedding,
     experts,
     gated,
+    gated_rms_norm,
+    group_norm,
     layer_norm,
     poly_norm,
     qk_norm_rope,
     rms_norm,
     rotary,
+    softmax,
 )
 from .core import compile_cache, moved
 from .lora import linear as lora_linear
@@ -32,9 +36,12 @@ __all__ = [
     "attention",
     "cross_entropy",
     "divergence",
+    "dyt",
     "embedding",
     "experts",
     "gated",
+    "gated_rms_norm",
+    "group_norm",
     "head_slab",
     "layer_norm",
     "linear_cross_entropy",
@@ -47,6 +54,7 @@ __all__ = [
     "rescale",
     "rms_norm",
     "rotary",
+    "softmax",
     "tvd",
 ]
 

@@ -78,9 +78,9 @@ def activate(preactivation: Tensor, gate: Gate) -> Tensor:
         return _activation(wide, gate).to(preactivation.dtype)
     half = wide.shape[-1] // 2
     if gate.interleaved:
-        gates, ups = wide[:, ::2], wide[:, 1::2]
+        gates, ups = wide[..., ::2], wide[..., 1::2]
     else:
-        gates, ups = wide[:, :half], wide[:, half:]
+        gates, ups = wide[..., :half], wide[..., half:]
     if gate.limit is not None:
         gates, ups = gates.clamp(max=gate.limit), ups.clamp(-gate.limit, gate.limit)
     return (_activation(gates, gate) * (ups + gate.up_offset)).to(preactivation.dtype)

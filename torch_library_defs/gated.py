@@ -1,4 +1,4 @@
-"""The gated activations: swiglu and geglu."""
+"""The activations of MLPs: swiglu, geglu, clamped_swiglu and relu_squared."""
 
 from typing import Any
 
@@ -6,11 +6,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .core import checks
-from .core.axes import ELEMENTS, Axes
+from .core.axes import ELEMENTS, ROWS, Axes
 from .core.gradients import define_backward
 from .core.layout import empty_like
 from .core.op import Op
 from .core.precision import compute_dtype, promoted
+from .experts_math import Gate, activate
 
 # SiLU, and GELU under each value of its `approximate` argument.
 ACTIVATIONS = ("silu", "tanh", "none")
@@ -64,3 +65,46 @@ geglu = Op(
     axes=AXES,
 )
 geglu_backward = define_backward(geglu, wrt=("gate", "up"))
+
+
+def check_clamped(gate_up: Tensor, alpha: float, limit: float | None, *_: Any) -> None:
+    checks.rows("gate_up", gate_up)
+    if gate_up.shape[-1] % 2 != 0:
+        checks.reject("gate_up", "have an even last dimension", gate_up.shape)
+    if limit is not None:
+        checks.not_negative("limit", limit)
+
+
+def _halved(gate_up: Tensor, *_: Any) -> tuple[int, ...]:
+    return *gate_up.shape[:-1], gate_up.shape[-1] // 2
+
+
+def clamped_reference(
+    gate_up: Tensor, alpha: float, limit: float | None, up_offset: float, interleaved: bool
+) -> Tensor:
+    return activate(gate_up, Gate("silu", True, interleaved, alpha, limit, up_offset))
+
+
+clamped_swiglu = Op(
+    "clamped_swiglu(Tensor gate_up, float alpha=1.702, float? limit=7.0, float up_offset=1.0, "
+    "bool interleaved=True) -> Tensor",
+    check=check_clamped,
+    allocate=lambda gate_up, *_: gate_up.new_empty(_halved(gate_up)),
+    reference=clamped_reference,
+    axes=Axes({"gate_up": ROWS}, results=(ROWS,)),
+)
+clamped_swiglu_backward = define_backward(clamped_swiglu, wrt=("gate_up",), result_shape=_halved)
+
+
+def relu_squared_reference(x: Tensor) -> Tensor:
+    return activate(x, Gate("relu_squared", gated=False))
+
+
+relu_squared = Op(
+    "relu_squared(Tensor x) -> Tensor",
+    check=lambda x: checks.floating("x", x),
+    allocate=empty_like,
+    reference=relu_squared_reference,
+    axes=Axes({"x": ELEMENTS}, results=("x",)),
+)
+relu_squared_backward = define_backward(relu_squared, wrt=("x",))

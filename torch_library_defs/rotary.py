@@ -1,4 +1,4 @@
-"""The rotary embeddings: rope, llama4_rope and qwen2vl_mrope."""
+"""The rotary embeddings: rope, rope_single, llama4_rope and qwen2vl_mrope."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -45,13 +45,14 @@ def axes(arguments: Arguments) -> Axes:
     # llama4_rope has no such option: its heads follow the sequence.
     heads_first = arguments.get("unsqueeze_dim", 2) == 1
     heads = (BATCH, "heads", SEQUENCE, None) if heads_first else (BATCH, SEQUENCE, "heads", None)
-    batch, seq = (arguments["q"].shape[heads.index(axis)] for axis in (BATCH, SEQUENCE))
+    names = ("q", "k") if "q" in arguments else ("x",)
+    batch, seq = (arguments[names[0]].shape[heads.index(axis)] for axis in (BATCH, SEQUENCE))
     tables: dict[str, Pattern] = {
         name: _table_pattern(arguments[name], batch, seq)
         for name in ("cos", "sin", "freqs_cis")
         if name in arguments
     }
-    return Axes({"q": heads, "k": heads, **tables}, ("q", "k"), may_be_plain=tuple(tables))
+    return Axes(dict.fromkeys(names, heads) | tables, names, may_be_plain=tuple(tables))
 
 
 def check_heads(q: Tensor, k: Tensor, heads_dim: int) -> tuple[int, int, int]:
@@ -73,7 +74,17 @@ def _covers_tokens(leading: Sequence[int], batch: int, seq: int) -> bool:
     return len(leading) == 2 and (leading[0] == batch or leading[0] == 1) and leading[1] == seq
 
 
-def check_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_dim: int, *_: Any) -> None:
+def check_rope(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    heads_dim: int,
+    interleaved: bool = False,
+    deinterleave: bool = False,
+) -> None:
+    if interleaved and deinterleave:
+        checks.reject("deinterleave", "be False if interleaved is set", deinterleave)
     batch, seq, head_size = check_heads(q, k, heads_dim)
     checks.floating_on_device("cos", cos, q)
     shape = cos.shape
@@ -84,7 +95,14 @@ def check_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_dim: int, *
     checks.floating_like("sin", sin, "cos", cos)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, heads_dim: int, interleaved: bool) -> Tensor:
+def rotate(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    heads_dim: int,
+    interleaved: bool,
+    deinterleave: bool = False,
+) -> Tensor:
     dtype = compute_dtype(x, cos, sin)
     cos, sin = (
         (table if table.dim() == 3 else table[None]).to(dtype).unsqueeze(heads_dim)
@@ -92,6 +110,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, heads_dim: int, interleaved: boo
     )
     width = cos.shape[-1]
     rotary_part = x[..., :width].to(dtype)
+    if deinterleave:
+        rotary_part = torch.cat((rotary_part[..., 0::2], rotary_part[..., 1::2]), dim=-1)
     if interleaved:
         swapped = torch.stack((-rotary_part[..., 1::2], rotary_part[..., 0::2]), dim=-1).flatten(-2)
     else:
@@ -105,17 +125,25 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, heads_dim: int, interleaved: boo
 
 
 def rope_reference(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, heads_dim: int, interleaved: bool
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    heads_dim: int,
+    interleaved: bool,
+    deinterleave: bool = False,
 ) -> Pair:
     # The tables are widened once, so that their gradients from q and k are added before rounding.
     dtype = compute_dtype(q, k, cos, sin)
     cos, sin = cos.to(dtype), sin.to(dtype)
-    return rotate(q, cos, sin, heads_dim, interleaved), rotate(k, cos, sin, heads_dim, interleaved)
+    options = heads_dim, interleaved, deinterleave
+    return rotate(q, cos, sin, *options), rotate(k, cos, sin, *options)
 
+
+_OPTIONS = "int unsqueeze_dim=1, bool interleaved=False, bool deinterleave=False"
 
 rope = Op(
-    "rope(Tensor q, Tensor k, Tensor cos, Tensor sin, int unsqueeze_dim=1, bool interleaved=False)"
-    " -> (Tensor, Tensor)",
+    f"rope(Tensor q, Tensor k, Tensor cos, Tensor sin, {_OPTIONS}) -> (Tensor, Tensor)",
     check=check_rope,
     allocate=allocate,
     reference=rope_reference,
@@ -123,6 +151,32 @@ rope = Op(
 )
 rope_backward = define_backward(
     rope, grads=GRADS, wrt=("q", "k", "cos", "sin"), allocate=allocate_gradients, linear=True
+)
+
+
+def check_single(x: Tensor, *others: Any) -> None:
+    checks.floating("x", x)
+    checks.rank("x", x, 4, "[B, H, S, D] or [B, S, H, D]")
+    check_rope(x, x, *others)
+
+
+def allocate_single(x: Tensor, *_: Any) -> Tensor:
+    return empty_in_order_of(x, x.dtype)
+
+
+def allocate_single_gradients(needs: int, x: Tensor, *tables: Tensor) -> Gradients:
+    return allocate_single(x) if needs & 1 else None, *allocate_needed(needs >> 1, *tables)
+
+
+rope_single = Op(
+    f"rope_single(Tensor x, Tensor cos, Tensor sin, {_OPTIONS}) -> Tensor",
+    check=check_single,
+    allocate=allocate_single,
+    reference=rotate,
+    axes=axes,
+)
+rope_single_backward = define_backward(
+    rope_single, wrt=("x", "cos", "sin"), allocate=allocate_single_gradients, linear=True
 )
 
 

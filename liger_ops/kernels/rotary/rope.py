@@ -223,7 +223,9 @@ def rope(
     sin: Tensor,
     heads_dim: int,
     interleaved: bool,
+    deinterleave: bool,
 ) -> None:
+    assert not deinterleave
     pairs = cos.shape[-1] // 2
     rotation = Rotation(pairs, interleaved, interleaved, rest=rest_piece(q, pairs))
     _launch(results, q, k, (cos, sin), heads_dim, rotation, transposed)

@@ -1,0 +1,53 @@
+"""group_norm."""
+
+import math
+
+from torch import Tensor
+
+from .core import checks
+from .core.axes import BATCH, Axes
+from .core.gradients import define_backward
+from .core.layout import empty_like
+from .core.op import Op
+from .core.precision import compute_dtype
+from .rms_norm import normalized
+
+
+def check(
+    x: Tensor, num_groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> None:
+    checks.floating("x", x)
+    if x.dim() < 2:
+        checks.reject("x", "have shape [N, C, ...]", x.shape)
+    if num_groups <= 0 or x.shape[1] % num_groups != 0:
+        checks.reject("num_groups", f"divide the {x.shape[1]} channels of x", num_groups)
+    for name, parameter in (("weight", weight), ("bias", bias)):
+        if parameter is not None:
+            checks.floating_on_device(name, parameter, x)
+            checks.shape(name, parameter, (x.shape[1],), "the channels of x")
+    checks.epsilon(eps)
+
+
+def reference(
+    x: Tensor, num_groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Tensor:
+    batch, channels, positions = x.shape[0], x.shape[1], math.prod(x.shape[2:])
+    wide = x.to(compute_dtype(x, weight, bias))
+    groups = wide.reshape(batch, num_groups, channels // num_groups * positions)
+    y = normalized(groups - groups.mean(-1, keepdim=True), eps).reshape(batch, channels, positions)
+    if weight is not None:
+        y = y * weight.to(y.dtype)[:, None]
+    if bias is not None:
+        y = y + bias.to(y.dtype)[:, None]
+    return y.reshape(x.shape).to(x.dtype)
+
+
+group_norm = Op(
+    "group_norm(Tensor x, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1e-05)"
+    " -> Tensor",
+    check=check,
+    allocate=lambda x, *_: empty_like(x),
+    reference=reference,
+    axes=lambda given: Axes({"x": (BATCH, *(None,) * (given["x"].dim() - 1))}, results=("x",)),
+)
+group_norm_backward = define_backward(group_norm, wrt=("x", "weight", "bias"))
