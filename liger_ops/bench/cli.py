@@ -27,9 +27,10 @@ from liger_ops.bench.progress import Progress, stopwatch
 from liger_ops.bench.results import LIGER_KERNEL, OURS, Record, load, new_results, save
 from liger_ops.bench.single_ops import peers
 from liger_ops.bench.single_ops.measure import measure_case
-from liger_ops.bench.single_ops.ops import OPS, Shape
+from liger_ops.bench.single_ops.ops import OPS
+from liger_ops.bench.single_ops.record import Case, Shape
 from liger_ops.bench.single_ops.report import progress_line
-from liger_ops.bench.single_ops.suites import DEFAULT_SUITES, SUITES, Case
+from liger_ops.bench.single_ops.suites import DEFAULT_SUITES, SUITES
 from liger_ops.bench.single_ops.trial import DTYPES
 from liger_ops.bench.single_ops.warm import warm_caches
 
@@ -101,13 +102,20 @@ def _case_at(op: str, shape: Shape) -> Case:
     return Case(op, shape)
 
 
+def _default_suites(ops: list[str] | None) -> list[str]:
+    """The default suites, and those of any op that was asked for and is in none of them."""
+    others = set(ops or ()) - {case.op for name in DEFAULT_SUITES for case in SUITES[name]}
+    homes = [name for name, cases in SUITES.items() if others & {case.op for case in cases}]
+    return [*DEFAULT_SUITES, *(name for name in homes if name != "sweep")]
+
+
 def select_cases(args: argparse.Namespace) -> list[Case]:
     if args.shape:
         if not args.op or args.suite:
             raise CommandError("--shape needs --op, and takes the place of --suite")
         cases = [_case_at(op, shape) for op in args.op for shape in args.shape]
     else:
-        suites = [suite for suite in args.suite or DEFAULT_SUITES if suite in SUITES]
+        suites = [suite for suite in args.suite or _default_suites(args.op) if suite in SUITES]
         if not suites:
             if args.op or args.dtype or args.impl:
                 raise CommandError(

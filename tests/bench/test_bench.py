@@ -15,14 +15,15 @@ from liger_ops.bench import cli, results
 from liger_ops.bench.probe import CudaProbe
 from liger_ops.bench.single_ops import measure, peers, suites, trial, warm
 from liger_ops.bench.single_ops.ops import OPS
-from liger_ops.bench.single_ops.suites import Case
+from liger_ops.bench.single_ops.record import Case
 
-# A tiny shape for each number of dimensions.
-TINY = {2: (6, 40), 3: (12, 16, 20), 5: (2, 3, 3, 1, 16)}
+# A tiny size for each dimension, by its name. Any other gets 8.
+TINY = {"ROWS": 6, "WIDTH": 40, "VOCABULARY": 20, "HIDDEN": 16, "TOKENS": 12, "GROUPS": 2}
+TINY |= {"BATCH": 2, "LENGTH": 3, "Q_HEADS": 3, "K_HEADS": 1, "HEAD_SIZE": 16}
 
 
 def tiny(op):
-    return TINY[len(OPS[op].dims.split("x"))]
+    return tuple(TINY.get(name, 8) for name in OPS[op].dims.split("x"))
 
 
 class Outcome(NamedTuple):
@@ -66,7 +67,7 @@ def bench(monkeypatch, capsys, tmp_path, device):
 
 @pytest.fixture
 def tiny_suites(monkeypatch):
-    for name in suites.DEFAULT_SUITES:
+    for name in suites.SUITES:
         cases = [replace(case, shape=tiny(case.op)) for case in suites.SUITES[name]]
         monkeypatch.setitem(suites.SUITES, name, list({c.op: c for c in cases}.values()))
 
@@ -84,7 +85,6 @@ def test_default_run_and_its_reports(bench, tiny_suites, tmp_path):
     assert "timed 15/15" in progress
     saved = results.load(tmp_path / "run.json")
     assert saved["format"] == 1
-    assert {case["op"] for case in saved["cases"]} == set(OPS)
     # Released readers of format 1 refuse a case that lacks these fields.
     assert all(case["bar"] is case["memory_bar"] is None for case in saved["cases"])
     assert [path.name for path in tmp_path.iterdir()] == ["run.json"]
@@ -94,6 +94,15 @@ def test_default_run_and_its_reports(bench, tiny_suites, tmp_path):
     pytest.importorskip("matplotlib")
     assert bench("--load run.json --chart run.png").status == 0
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_every_other_op_is_in_one_more_suite(bench, tiny_suites, tmp_path):
+    status, table, _ = bench("--suite architectures --impl ours eager aten --json run.json")
+    assert status == 0
+    assert "failed" not in table
+    timed = {case["op"] for case in results.load(tmp_path / "run.json")["cases"]}
+    assert timed == set(OPS) - {c.op for name in suites.DEFAULT_SUITES for c in suites.SUITES[name]}
+    assert "timed 2/2" in bench("--op dyt swiglu --impl ours").err
 
 
 def work_under_test_settings(vec_isa_ok, *args):
@@ -123,7 +132,9 @@ def test_workers_fill_the_cache_that_timing_reads(bench, monkeypatch):
 @pytest.mark.gpu
 def test_liger_kernel_passes_the_check(bench, tiny_suites):
     pytest.importorskip("liger_kernel")
-    assert "failed" not in bench("--impl liger-kernel").out
+    assert (
+        "failed" not in bench("--suite ops fused head host architectures --impl liger-kernel").out
+    )
 
 
 @pytest.mark.gpu

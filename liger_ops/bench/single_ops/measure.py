@@ -12,7 +12,7 @@ from liger_ops.bench.probe import REPEATS, Probe, is_broken, synchronize
 from liger_ops.bench.results import Record, describe
 from liger_ops.bench.single_ops import peers
 from liger_ops.bench.single_ops.ops import OPS
-from liger_ops.bench.single_ops.suites import Case
+from liger_ops.bench.single_ops.record import Case
 from liger_ops.bench.single_ops.trial import (
     DTYPES,
     TOLERANCES,

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from liger_ops.bench.results import LIGER_KERNEL
 from liger_ops.bench.single_ops import peers
-from liger_ops.bench.single_ops.ops import OPS, Maker
-from liger_ops.bench.single_ops.suites import Case
+from liger_ops.bench.single_ops.ops import OPS
+from liger_ops.bench.single_ops.record import Case, Maker
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # Limits on the relative L2 error. They admit a peer that sums in 16 bits; a wrong one is near 1.
@@ -22,10 +22,6 @@ _ERROR_CHUNK_ELEMENTS = 2**26
 
 def _leaves(args: Sequence[Any]) -> list[Tensor]:
     return [arg for arg in args if isinstance(arg, Tensor) and arg.requires_grad]
-
-
-def _as_list(results: Tensor | Sequence[Tensor]) -> list[Tensor]:
-    return [results] if isinstance(results, Tensor) else list(results)
 
 
 def _copy(arg: Any, dtype: torch.dtype | None = None) -> Any:
@@ -49,9 +45,8 @@ def make_inputs(case: Case, device: torch.device) -> Inputs:
     args = op.inputs(make, case.shape)
     if op.row_args:
         upstream = [torch.ones((), device=device)]  # as in loss.backward()
-    elif case.op == "embedding":
-        _, hidden, tokens = case.shape
-        upstream = [make.normal(tokens, hidden)]
+    elif op.result_shape:
+        upstream = [make.normal(*op.result_shape(case.shape))]
     else:
         # Result i has the shape of argument i, and its gradient gets that argument's strides.
         upstream = [torch.randn_like(arg) for arg in args[: op.results]]
@@ -83,7 +78,7 @@ class Trial:
                 copy.copy_(original)
 
     def forward(self) -> None:
-        self.results = _as_list(self._function(*self._args))
+        self.results = peers.as_list(self._function(*self._args))
 
     def backward(self) -> None:
         # .backward() could add a copy as it accumulates into .grad, and retain_graph would stop
@@ -97,7 +92,7 @@ def expected(inputs: Inputs) -> list[Tensor]:
     if op.row_args:
         return _expected_loss(inputs)
     args = [_copy(arg, torch.float32) for arg in inputs.args]
-    results = _as_list(op.eager(*args))
+    results = peers.as_list(op.eager(*args))
     upstream = [gradient.float() for gradient in inputs.upstream]
     gradients = torch.autograd.grad(results, _leaves(args), upstream)
     return [tensor.detach() for tensor in (*results, *gradients)]

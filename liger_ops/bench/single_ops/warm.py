@@ -1,6 +1,7 @@
 """Fills the on-disk Inductor and Triton caches from many processes, before anything is timed."""
 
 import contextlib
+import importlib
 import multiprocessing
 import time
 import warnings
@@ -14,7 +15,7 @@ from liger_ops.bench.probe import Probe, is_broken, synchronize
 from liger_ops.bench.results import LIGER_KERNEL, OURS, describe
 from liger_ops.bench.single_ops import peers
 from liger_ops.bench.single_ops.ops import OPS
-from liger_ops.bench.single_ops.suites import Case
+from liger_ops.bench.single_ops.record import Case
 from liger_ops.bench.single_ops.trial import DTYPES, Trial, make_inputs
 from torch_library_defs.core import torch_internals
 
@@ -79,7 +80,7 @@ def _preload(implementations: Sequence[str], device: torch.device) -> None:
                 torch_internals.compile_in_process()
             torch.compile(lambda x: x + 1)(torch.ones(8, device=device, requires_grad=True))
         if LIGER_KERNEL in implementations:
-            peers.build(LIGER_KERNEL, "rms_norm")
+            importlib.import_module("liger_kernel.transformers.functional")
 
 
 def warm_caches(
@@ -99,6 +100,7 @@ def warm_caches(
         for name in _COMPILED
         if name in implementations
         for case in sorted(cases, key=lambda case: -_estimated_bytes((case, name)))
+        if peers.offers(name, case.op)
     ]
     total, free = len(pending), probe.free_bytes()
     jobs = min(jobs, total, max(1, free // (3 * _CONTEXT_BYTES)))
