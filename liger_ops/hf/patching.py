@@ -20,6 +20,7 @@ from .rules.gated import match as gated_rule
 from .rules.lm_head import match as lm_head_rule
 from .rules.lora import arrivals
 from .rules.lora import match as lora_rule
+from .rules.mixers import match as mixers_rule
 from .rules.norms import match as norms_rule
 from .rules.rotary import match as rotary_rule
 from .rules.unpad import match as unpad_rule
@@ -34,6 +35,7 @@ _RULES: tuple[tuple[Callable[[Plan], None], tuple[str, ...]], ...] = (
     (unpad_rule.add_to, ("unpad",)),
     (lm_head_rule.add_to, ("loss_head",)),
     (attention_rule.add_to, ("attention", "unpad")),
+    (mixers_rule.add_to, ("unpad",)),
     (decoder_rule.add_to, ("causal_path", "attention", "unpad")),
     (lora_rule.add_to, ("lora",)),
 )

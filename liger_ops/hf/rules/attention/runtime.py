@@ -34,7 +34,7 @@ class AttentionForm(NamedTuple):
 
 
 class MaskInputs(NamedTuple):
-    """All that a causal mask is built from, but for its window. The tensors are `[B, S]`."""
+    """All that a mask is built from, but for its window. The tensors are `[B, S]`."""
 
     # True at real tokens and False at padding; None if nothing is padded.
     real: Tensor | None
@@ -42,6 +42,7 @@ class MaskInputs(NamedTuple):
     document_ids: Tensor | None
     # The dtype of an additive mask; None for a boolean one.
     additive_dtype: torch.dtype | None
+    causal: bool = True
 
 
 class VarlenLayout(NamedTuple):
@@ -79,8 +80,10 @@ def find_layout(inputs: MaskInputs, kept: Tensor | None) -> VarlenLayout:
         return grid.flatten() if kept is None else grid.flatten()[kept]
 
     real = inputs.real
-    # A padded row has two documents: what precedes its first real token, and the rest.
-    ids = inputs.document_ids if real is None else real.cumsum(1) > 0
+    ids = inputs.document_ids
+    if real is not None:
+        # A causal row has two documents: what precedes its first real token, and the rest.
+        ids = real.cumsum(1) > 0 if inputs.causal else torch.ones_like(real)
     assert ids is not None
     batch_size, length = ids.shape
     # With these added, no two rows have an id in common.
@@ -111,9 +114,9 @@ def with_padding(row: Tensor, kept: Tensor, real: Tensor) -> Tensor:
 
 def dense_mask(inputs: MaskInputs, window: int | None, length: int, device: torch.device) -> Tensor:
     """The `[1 or B, 1, S, S]` mask that transformers builds."""
-    real, ids, dtype = inputs
+    real, ids, dtype, causal = inputs
     positions = torch.arange(length, device=device)
-    visible = positions[:, None] >= positions
+    visible = (positions[:, None] >= positions) | (not causal)
     if window is not None:
         visible = visible & (positions[:, None] < positions + window)
     visible = visible[None, None]
@@ -139,11 +142,12 @@ def _why_not_op(
 ) -> str:
     form, layout, (q, k, v) = mask.form, mask.layout, qkv
     assert form is not None and layout is not None
-    if function is not form.function or not getattr(module, "is_causal", True):
+    if function is not form.function or getattr(module, "is_causal", True) != mask.inputs.causal:
         return "a layer's attention has been changed; call patch again"
-    # Padding is also fully masked once the window has moved past the row's last real token.
+    # Padding is also fully masked once the window has moved past the row's last real token, or if
+    # a bidirectional row has no such token.
     may_be_fully_masked = layout.fully_masked is not None or (
-        layout.padding is not None and mask.window is not None
+        layout.padding is not None and (mask.window is not None or not mask.inputs.causal)
     )
     if may_be_fully_masked and not form.zeroes_fully_masked:
         return (
@@ -161,7 +165,12 @@ def _why_not_op(
 
 
 def _run_op(
-    qkv: Any, layout: VarlenLayout, window: int | None, scale: float | None, sinks: Tensor | None
+    qkv: Any,
+    layout: VarlenLayout,
+    causal: bool,
+    window: int | None,
+    scale: float | None,
+    sinks: Tensor | None,
 ) -> Tensor:
     """Takes q, k and v as `[B, H, S, D]`, and returns `[B, S, H, D]`."""
     batch_size, _, length, _ = qkv[0].shape
@@ -170,7 +179,7 @@ def _run_op(
     if value_size != q.shape[-1]:  # Latent attention has narrower values than keys.
         v = F.pad(v, (0, q.shape[-1] - value_size))
     result = functional.varlen_attention(
-        q, k, v, layout.cu_seqlens, layout.max_seqlen, True, window, scale, sinks, layout.padding
+        q, k, v, layout.cu_seqlens, layout.max_seqlen, causal, window, scale, sinks, layout.padding
     )
     if value_size != q.shape[-1]:
         result = result[..., :value_size].contiguous()
@@ -190,7 +199,8 @@ def attend(
         reason = _why_not_op(function, module, mask, (q, k, v), options)
         if not reason:
             sinks = options.get("s_aux") if form.has_sinks else None
-            return _run_op((q, k, v), layout, window, options.get("scaling"), sinks), None
+            scale = options.get("scaling")
+            return _run_op((q, k, v), layout, inputs.causal, window, scale, sinks), None
         if warns:
             fallback.warn("attention", reason)
     # The stock function needs the dense mask after all, and any padding put back.

@@ -12,7 +12,7 @@ from torch import nn
 from torch_library_defs.core.torch_internals import config_setter, dynamo_and_shape_configs
 
 from ...engine import guards
-from ..decoder.call import is_cache
+from ..decoder.mask_arguments import is_cache
 from .checkpointing import CHECKPOINT_KEYWORD, checkpointed
 
 # Without this, Inductor compiles again whenever a size crosses a threshold for that fusion.

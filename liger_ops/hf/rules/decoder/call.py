@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from liger_ops.devices import has_flash_attention
@@ -14,16 +13,22 @@ from torch_library_defs.core.torch_internals import needs_static_shapes
 from ...engine import fallback, guards
 from ..attention import runtime as attention
 from ..attention.runtime import AttentionForm, DocumentMask, MaskInputs, VarlenLayout
+from ..mixers.runtime import PaddedRows
+from .mask_arguments import (
+    DO_WITHOUT,
+    UNUSUAL_MASK,
+    cache_in,
+    is_cache,
+    is_ordinary_mask,
+    read_mask_inputs,
+    why_not_replaced,
+)
 
 # The keyword under which a decoder's edited `forward` gets its `DecoderCall`.
 CALL_KEYWORD = "liger_call"
-# The arguments of a mask function that are understood, besides a cache under any name.
-_MASK_ARGUMENTS = ("config", "inputs_embeds", "attention_mask", "position_ids", "layer_idx")
 # The masks are made before any head is seen, so the choice of kernel assumes this size.
 _USUAL_HEAD_SIZE = 64
-_UNUSUAL_MASK = "the call has a custom mask; pass a [batch, length] mask or position_ids"
-_DO_WITHOUT = "do without that, or patch with attention=False and unpad=False"
-_STATIC_SHAPES = f"CUDA graphs, exports and torch.func need fixed shapes; {_DO_WITHOUT}"
+_STATIC_SHAPES = f"CUDA graphs, exports and torch.func need fixed shapes; {DO_WITHOUT}"
 
 
 class MaskFunction(NamedTuple):
@@ -31,6 +36,9 @@ class MaskFunction(NamedTuple):
 
     create: Any
     is_sliding: bool
+    is_causal: bool = True
+    # Whether it keeps documents apart by their positions, as older bidirectional ones do not.
+    reads_positions: bool = True
 
 
 class Permissions(NamedTuple):
@@ -42,6 +50,8 @@ class Permissions(NamedTuple):
     # The attention function that the op may replace, if any.
     form: AttentionForm | None = None
     unpad: bool = False
+    # Whether the hidden states are `[streams, B, S, H]`, as Gemma 3n's are.
+    streams_first: bool = False
     # True at the positions that the loss reads. They are kept even if they are padding.
     has_target: Tensor | None = None
     # Whether a fully masked query reads its whole row, all of which then has to be kept.
@@ -64,75 +74,10 @@ class _PendingMask(NamedTuple):
     window: int | None
 
 
-def is_cache(value: Any) -> bool:
-    if value is None or isinstance(value, (Tensor, tuple, list, dict, int, float, str)):
-        return False
-    return hasattr(value, "get_seq_length")
+class _PendingRows(NamedTuple):
+    """Stands for the mixers' padding mask until the first layer."""
 
-
-def _cache_in(arguments: dict[str, Any]) -> Any:
-    for name, value in arguments.items():
-        if name not in _MASK_ARGUMENTS and is_cache(value):
-            return value
-    return None
-
-
-def _is_empty(cache: Any) -> bool:
-    length = cache.get_seq_length()
-    # Some caches count in a tensor, which a trace cannot branch on.
-    return not (isinstance(length, Tensor) and guards.compiling()) and not length
-
-
-def _why_not_replaced(arguments: dict[str, Any]) -> str:
-    """The cause to name for a mask that has to be built after all."""
-    cache = _cache_in(arguments)
-    if cache is not None and not (type(cache).__name__ == "DynamicCache" and _is_empty(cache)):
-        return f"the decoder is given a filled or static cache; {_DO_WITHOUT}"
-    if not getattr(arguments.get("config"), "is_causal", True):
-        return f"its attention is not causal; {_DO_WITHOUT}"
-    return _UNUSUAL_MASK
-
-
-def _is_ordinary_causal_mask(arguments: dict[str, Any], is_given_cache: bool) -> bool:
-    """Whether the mask depends on nothing but padding and positions."""
-    for name, value in arguments.items():
-        if value is not None and name not in _MASK_ARGUMENTS and not is_cache(value):
-            return False
-    cache, embeds = _cache_in(arguments), arguments.get("inputs_embeds")
-    if cache is not None and type(cache).__name__ != "DynamicCache":
-        return False
-    if cache is not None and is_given_cache and not _is_empty(cache):
-        return False
-    if not getattr(arguments.get("config"), "is_causal", True) or not guards.plain_floats(embeds):
-        return False
-    if embeds is None or embeds.shape[0] == 0 or embeds.shape[1] <= 1:
-        return False
-    mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
-    if mask is not None:
-        return type(mask) is Tensor and mask.dim() == 2 and mask.shape == embeds.shape[:2]
-    return positions is None or (positions.dim() == 2 and positions.shape[1] == embeds.shape[1])
-
-
-def read_mask_inputs(
-    arguments: dict[str, Any], default_positions: bool, checks_data: bool
-) -> MaskInputs:
-    """Finds the padding or the packing in a mask function's arguments, as transformers does.
-
-    `default_positions` says that the positions just count up. With `checks_data`, this waits for
-    the device to see whether the batch really is padded or packed.
-    """
-    embeds, mask = arguments["inputs_embeds"], arguments.get("attention_mask")
-    positions = None if default_positions else arguments.get("position_ids")
-    dtype = embeds.dtype if arguments["config"]._attn_implementation == "eager" else None
-    if mask is not None:
-        real = mask.to(embeds.device, torch.bool)
-        return MaskInputs(None if checks_data and real.all() else real, None, dtype)
-    if positions is None or _cache_in(arguments) is not None:
-        return MaskInputs(None, None, dtype)
-    restarts = positions.to(embeds.device).diff() != 1
-    if checks_data and not restarts.any():
-        return MaskInputs(None, None, dtype)
-    return MaskInputs(None, F.pad(restarts, (1, 0)).cumsum(1).expand(embeds.shape[:2]), dtype)
+    mask: Any
 
 
 class DecoderCall:
@@ -150,22 +95,26 @@ class DecoderCall:
         # By id, each tensor and its kept tokens. Holding the tensor stops its id from being reused.
         self._gathered: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def _window_of(self, create: Any, config: Any) -> tuple[bool, int | None]:
-        """Whether it is one of the probed mask functions, and its window."""
-        for probed, is_sliding in self.permissions.mask_functions:
-            if create is probed:
-                window = getattr(config, "sliding_window", None) if is_sliding else None
-                return not is_sliding or window is not None, window
-        return False, None
+    def _probed(self, create: Any, config: Any) -> tuple[MaskFunction | None, int | None]:
+        """The probed mask function that it is, if any, and its window."""
+        for probed in self.permissions.mask_functions:
+            if create is probed.create:
+                window = getattr(config, "sliding_window", None) if probed.is_sliding else None
+                return None if probed.is_sliding and window is None else probed, window
+        return None, None
 
-    def _can_replace_mask(self, arguments: dict[str, Any]) -> bool:
-        if self._arguments:
+    def _can_replace_mask(self, probed: MaskFunction, arguments: dict[str, Any]) -> bool:
+        if not probed.reads_positions and arguments.get("position_ids") is not None:
+            return False
+        if self.inputs is not None:
+            if probed.is_causal != self.inputs.causal:
+                return False
             for name in ("attention_mask", "position_ids"):
                 if arguments.get(name) is not self._arguments.get(name):
                     return False
-            if _cache_in(arguments) is not _cache_in(self._arguments):
+            if cache_in(arguments) is not cache_in(self._arguments):
                 return False
-        return _is_ordinary_causal_mask(arguments, self.permissions.is_given_cache)
+        return is_ordinary_mask(arguments, self.permissions.is_given_cache)
 
     def _checks_for_plain_batch(self, embeds: Tensor) -> bool:
         """Whether to wait for the device, to give SDPA a batch that is neither padded nor packed.
@@ -187,19 +136,23 @@ class DecoderCall:
     def mask(self, create: Any, default_positions: bool, /, **arguments: Any) -> Any:
         """Takes the place of `create(**arguments)`."""
         permissions, self._has_built_mask = self.permissions, True
-        is_probed, window = self._window_of(create, arguments.get("config"))
-        if not (is_probed and self._can_replace_mask(arguments)):
+        probed, window = self._probed(create, arguments.get("config"))
+        if probed is None or not self._can_replace_mask(probed, arguments):
             self.may_unpad = False
-            self._warn(("attention", "unpad"), _why_not_replaced(arguments))
+            self._warn(("attention", "unpad"), why_not_replaced(arguments))
             self._warn(("causal_path",))
             return create(**arguments)
         embeds = arguments["inputs_embeds"]
         if self.inputs is None:
             checks_data = self._checks_for_plain_batch(embeds)
-            self.inputs = read_mask_inputs(arguments, default_positions, checks_data)
+            self.inputs = read_mask_inputs(
+                arguments, default_positions, checks_data, probed.is_causal
+            )
             self._arguments = arguments
         inputs = self.inputs
         if inputs.real is None and inputs.document_ids is None:
+            if not inputs.causal:
+                return create(**arguments)
             # Under torch.compile the length may be symbolic, so it is not compared with the window.
             compiling = guards.compiling()
             sees_all = window is None or (not compiling and embeds.shape[1] < window)
@@ -215,7 +168,14 @@ class DecoderCall:
         self._has_window = self._has_window or bool(window)
         if self.may_unpad and (inputs.real is not None or permissions.form is not None):
             return _PendingMask(window)
-        return create(**arguments) if permissions.form is None else self._document_mask(window)
+        # Where every query sees a whole row, a mask of its padding costs SDPA little.
+        if permissions.form is None or not (inputs.causal or inputs.real is None):
+            return create(**arguments)
+        return self._document_mask(window)
+
+    def padding_mask(self, mask: Any) -> Any:
+        """Takes the stock mask of a hybrid model's mixers."""
+        return _PendingRows(mask) if self.may_unpad else mask
 
     def _document_mask(self, window: int | None) -> DocumentMask:
         inputs, form, embeds = self.inputs, self.permissions.form, self._arguments["inputs_embeds"]
@@ -248,20 +208,29 @@ class DecoderCall:
     def before_layers(self, hidden: Tensor) -> Tensor:
         """Removes the padding, if that is allowed."""
         if not self._has_built_mask:
-            self._warn(("attention", "unpad"), _UNUSUAL_MASK)
+            self._warn(("attention", "unpad"), UNUSUAL_MASK)
         real = None if self.inputs is None else self.inputs.real
-        if not self.may_unpad or real is None or hidden.shape[:2] != real.shape:
+        grid = hidden.movedim(0, 2) if self.permissions.streams_first else hidden
+        if not self.may_unpad or real is None or grid.shape[:2] != real.shape:
             return hidden
         has_target = self.permissions.has_target
         if has_target is not None and has_target.shape != real.shape:
             return hidden
         self.kept = true_indices(self._tokens_to_keep(real).flatten(), 2)
-        return attention.without_padding(hidden, self.kept)
+        row = attention.without_padding(grid, self.kept)
+        return row.movedim(2, 0).contiguous() if self.permissions.streams_first else row
 
     def for_layer(self, value: Any) -> Any:
         """Adapts an argument of a layer to the tokens that the layer gets."""
         if isinstance(value, _PendingMask):
             return self._document_mask(value.window)
+        if isinstance(value, _PendingRows):
+            if self.kept is None or self.inputs is None or self.inputs.real is None:
+                return value.mask
+            return PaddedRows(value.mask, self.kept, self.inputs.real)
+        # Some layers get their masks by name. Any other dict may be one that the layers fill.
+        if type(value) is dict and any(isinstance(x, _PendingRows) for x in value.values()):
+            return {name: self.for_layer(item) for name, item in value.items()}
         if is_cache(value):
             return None if self.kept is not None or self.permissions.drops_cache else value
         if self.kept is None:
@@ -269,6 +238,9 @@ class DecoderCall:
         if type(value) in (tuple, list):
             return type(value)([self.for_layer(item) for item in value])
         if not isinstance(value, Tensor) or value.dim() == 0:
+            return value
+        # When traced, transformers builds a mask for cross-attention even with no encoder.
+        if value.dim() == 4 and value.dtype is torch.bool:
             return value
         if guards.compiling():
             return self._gather(value)
@@ -293,7 +265,17 @@ class DecoderCall:
         """Puts the padding back, if it was removed."""
         if self.kept is None or self.inputs is None or self.inputs.real is None:
             return hidden
+        if self.permissions.streams_first and hidden.dim() == 4:
+            grid = attention.with_padding(hidden.movedim(0, 2), self.kept, self.inputs.real)
+            return grid.movedim(2, 0)
         return attention.with_padding(hidden, self.kept, self.inputs.real)
+
+    def after_stack(self, outputs: Any) -> Any:
+        """`after_layers`, for the `ModelOutput` of a module that holds the layers."""
+        if self.kept is None:
+            return outputs
+        last = self.after_layers(outputs.last_hidden_state)
+        return _rebuilt(outputs, {**dict(outputs.items()), "last_hidden_state": last})
 
     def restore_outputs(self, outputs: Any, zero_last_state: bool) -> Any:
         """Drops the unused cache, and gives the layers' recorded outputs their padded shape."""
@@ -309,7 +291,10 @@ class DecoderCall:
                 return None
             if record.dim() == 2:  # Router logits are flat.
                 return self.after_layers(record[None]).flatten(0, 1)
-            return zero_padding(record if record is last else self.after_layers(record), real)
+            grid = record if record is last else self.after_layers(record)
+            if self.permissions.streams_first and grid.dim() == 4:
+                return zero_padding(grid.movedim(0, 2), real).movedim(2, 0)
+            return zero_padding(grid, real)
 
         for name in ("hidden_states", "router_logits"):
             if name in fields:
@@ -323,6 +308,22 @@ def take_call(kwargs: dict[str, Any]) -> DecoderCall:
     """The first thing that an edited `forward` does."""
     call = kwargs.pop(CALL_KEYWORD, None)
     return DecoderCall(Permissions()) if call is None else call
+
+
+def call_mask_method(
+    call: DecoderCall,
+    decoder: Any,
+    name: str,
+    stock: Any,
+    edited: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Runs the edited copy of the method that builds the masks, unless that has been replaced."""
+    if name in decoder.__dict__ or getattr(type(decoder), name) is not stock:
+        return getattr(decoder, name)(*args, **kwargs)
+    return edited(decoder, *args, **kwargs, _liger_call=call)
 
 
 def _rebuilt(outputs: Any, fields: dict[str, Any]) -> Any:

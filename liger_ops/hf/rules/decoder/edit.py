@@ -1,36 +1,47 @@
-"""Finds the mask calls and the loop over the layers in a decoder's `forward`, and edits them."""
+"""Finds the mask calls and the calls of the layers in a decoder's `forward`, and edits them."""
 
 import ast
+from functools import cache
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from ...engine.plan import Plan
-from ...engine.source import Method, load, walk
-from .call import take_call
+from ...engine.source import Method, SourceUnavailableError, assigned_name, load, walk
+from ..mixers.match import PADDING_MASK_FUNCTION
+from .call import call_mask_method, take_call
 
-_MASK_FUNCTIONS = ("create_causal_mask", "create_sliding_window_causal_mask")
+_CAUSAL_MASKS = ("create_causal_mask", "create_sliding_window_causal_mask")
+# BERT's kind builds either this or a causal mask, as its config says.
+_BIDIRECTIONAL_MASK = "create_bidirectional_mask"
 # The only calls in an expression for positions that just count up.
 _COUNTING_CALLS = {"arange", "unsqueeze", "view", "expand"}
+# The variables that hold the `DecoderCall`, and whether the positions just count up.
+_CALL, _DEFAULT_POSITIONS = "_liger_call", "_liger_default_positions"
 
 
-class _LayerLoop(NamedTuple):
-    statement: ast.For
-    layer_call: ast.Call
-    # The variable that carries the hidden states from one layer to the next.
+class _Layers(NamedTuple):
+    """A loop that calls each layer, or one call of a stack, which is a module with such a loop."""
+
+    statement: ast.For | ast.Assign
+    call: ast.Call
+    # The variable that carries the hidden states into the call.
     hidden: ast.Name
-    # The name of the attribute that holds the layers.
-    layers_name: str
+    # The path from the decoder to the list of layers.
+    path: str
 
 
 class DecoderSource(NamedTuple):
     """A `forward` that builds causal masks."""
 
     method: Method
+    # The calls of the mask functions, or else the one call of a method that makes those.
     mask_calls: list[ast.Call]
+    mask_method_call: ast.Call | None
     # The names of the global functions that those calls can reach.
     mask_names: tuple[str, ...]
-    loop: _LayerLoop | None
+    layers: _Layers | None
 
 
 def _default_positions_count_up(method: Method) -> bool:
@@ -48,12 +59,14 @@ def _default_positions_count_up(method: Method) -> bool:
     return True
 
 
-def _mask_names(method: Method, callee: ast.expr) -> list[str]:
-    """The globals that the callee can be, if they are all named as transformers' causal masks.
+def _mask_names(method: Method, call: ast.Call) -> list[str]:
+    """The globals that the callee can be, if they are all named as masks of self-attention.
 
     The callee may be a variable, as after `create = first if condition else second`.
     """
-    choices = [callee]
+    callee, choices = call.func, [call.func]
+    if call.args or any(keyword.arg == "encoder_hidden_states" for keyword in call.keywords):
+        return []
     if isinstance(callee, ast.Name) and callee.id not in method.parameters:
         values = method.values_assigned_to(callee.id)
         if values and len(values) == len(method.mentions(callee.id, ast.Store)):
@@ -61,10 +74,44 @@ def _mask_names(method: Method, callee: ast.expr) -> list[str]:
             for value in values:
                 choices += [value.body, value.orelse] if isinstance(value, ast.IfExp) else [value]
     names = [choice.id if isinstance(choice, ast.Name) else "" for choice in choices]
-    return names if set(names) <= set(_MASK_FUNCTIONS) and all(map(method.resolve, choices)) else []
+    are_masks = set(names) <= {*_CAUSAL_MASKS, _BIDIRECTIONAL_MASK}
+    return names if are_masks and all(map(method.resolve, choices)) else []
 
 
-def _find_loop(method: Method) -> _LayerLoop | None:
+def _mask_calls(method: Method) -> dict[ast.Call, list[str]]:
+    """Each call that builds a mask, with its `_mask_names`. Empty unless one can be causal."""
+    calls = {call: names for call in method.nodes(ast.Call) if (names := _mask_names(method, call))}
+    return calls if any(set(names) & set(_CAUSAL_MASKS) for names in calls.values()) else {}
+
+
+def _mask_method(method: Method) -> tuple[ast.Call, Method] | None:
+    """The one call of another method of the module that builds the masks, and that method."""
+    found = []
+    for name in method.names - {"forward"}:
+        function = getattr(type(method.module), name, None)
+        if not isinstance(function, FunctionType):
+            continue
+        is_neighbour = function.__globals__ is method.function.__globals__
+        if is_neighbour and not set(_CAUSAL_MASKS).isdisjoint(function.__code__.co_names):
+            callee = f"{method.self_name}.{name}"
+            found += [
+                (c, function) for c in method.nodes(ast.Call) if ast.unparse(c.func) == callee
+            ]
+    if len(found) != 1:
+        return None
+    try:
+        return found[0][0], Method(found[0][1], method.module)
+    except SourceUnavailableError:
+        return None
+
+
+def _hidden_argument(call: ast.Call) -> ast.Name | None:
+    by_keyword = (keyword.value for keyword in call.keywords if keyword.arg == "hidden_states")
+    hidden = call.args[0] if call.args else next(by_keyword, None)
+    return hidden if isinstance(hidden, ast.Name) else None
+
+
+def _find_loop(method: Method) -> _Layers | None:
     """The one `for layer in self.layers` that calls each layer on a variable."""
     found = []
     for statement in (s for s in method.tree.body if isinstance(s, ast.For)):
@@ -78,12 +125,24 @@ def _find_loop(method: Method) -> _LayerLoop | None:
         ]
         for call in walk(statement):
             match call:
-                case ast.Call(ast.Name(layer), args, keywords) if layer in targets and lists:
-                    by_keyword = (k.value for k in keywords if k.arg == "hidden_states")
-                    hidden = args[0] if args else next(by_keyword, None)
-                    if not isinstance(hidden, ast.Name):
+                case ast.Call(ast.Name(layer)) if layer in targets and lists:
+                    if (hidden := _hidden_argument(call)) is None:
                         return None
-                    found.append(_LayerLoop(statement, call, hidden, lists[0]))
+                    found.append(_Layers(statement, call, hidden, lists[0]))
+    return found[0] if len(found) == 1 else None
+
+
+def _find_stack(method: Method) -> _Layers | None:
+    """The one `outputs = self.encoder(hidden, ...)` whose module has a list of layers."""
+    found = []
+    for statement in method.tree.body:
+        match statement:
+            case ast.Assign([ast.Name()], ast.Call(ast.Attribute(ast.Name(), name)) as call):
+                stack, hidden = method.resolve(call.func), _hidden_argument(call)
+                children = stack.named_children() if isinstance(stack, nn.Module) else ()
+                lists = [path for path, child in children if isinstance(child, nn.ModuleList)]
+                if hidden is not None and len(lists) == 1:
+                    found.append(_Layers(statement, call, hidden, f"{name}.{lists[0]}"))
     return found[0] if len(found) == 1 else None
 
 
@@ -91,33 +150,66 @@ def find_decoder(plan: Plan) -> DecoderSource | None:
     method = plan.method("forward")
     if method is None or method.kwargs_name is None or not hasattr(plan.module, "config"):
         return None
-    if method.names.isdisjoint(_MASK_FUNCTIONS):
+    calls = {} if method.names.isdisjoint(_CAUSAL_MASKS) else _mask_calls(method)
+    direct, method_call = list(calls), None
+    if not calls and (found := _mask_method(method)):
+        method_call, calls = found[0], _mask_calls(found[1])
+    if not calls:
         return None
-    calls = {call: _mask_names(method, call.func) for call in method.nodes(ast.Call)}
-    calls = {call: names for call, names in calls.items() if names and not call.args}
     names = tuple(sorted({name for found in calls.values() for name in found}))
-    return DecoderSource(method, list(calls), names, _find_loop(method)) if calls else None
+    layers = _find_loop(method) or _find_stack(method)
+    return DecoderSource(method, direct, method_call, names, layers)
+
+
+def _on_decoder_call(name: str, *args: ast.expr, keywords: Any = ()) -> ast.Call:
+    return ast.Call(ast.Attribute(load(_CALL), name, ast.Load()), list(args), list(keywords))
+
+
+def _edit_masks(method: Method, calls: Any, default_positions: ast.expr) -> None:
+    for call in calls:
+        mask = _on_decoder_call("mask", call.func, default_positions, keywords=call.keywords)
+        method.replace(call, mask)
+    for call in method.nodes(ast.Call):
+        if isinstance(call.func, ast.Name) and call.func.id == PADDING_MASK_FUNCTION:
+            method.replace(call, _on_decoder_call("padding_mask", call))
+
+
+@cache
+def _edited_mask_method(function: FunctionType) -> FunctionType:
+    """A copy of the method that takes the `DecoderCall` too. It is the same for every module."""
+    method = Method(function, nn.Module())
+    _edit_masks(method, _mask_calls(method), ast.Constant(False))
+    method.add_parameter(_CALL)
+    return method.build()
+
+
+def _edit_layers(method: Method, layers: _Layers) -> None:
+    call, hidden = layers.call, layers.hidden.id
+    for value in (*call.args, *(k.value for k in call.keywords if k.arg)):
+        if value is not layers.hidden and not isinstance(value, ast.Starred):
+            method.replace(value, _on_decoder_call("for_layer", value))
+    if assigned_name(layers.statement):
+        method.replace(layers.hidden, _on_decoder_call("before_layers", layers.hidden))
+        method.replace(call, _on_decoder_call("after_stack", call))
+        return
+    index = method.tree.body.index(layers.statement)
+    method.insert(index + 1, f"{hidden} = {_CALL}.after_layers({hidden})")
+    method.insert(index, f"{hidden} = {_CALL}.before_layers({hidden})")
 
 
 def edit_decoder(source: DecoderSource) -> None:
     """Sends the masks, and all that enters and leaves the layers, through a `DecoderCall`."""
-    method, loop = source.method, source.loop
-
-    def on_decoder_call(name: str, *args: ast.expr, keywords: Any = ()) -> ast.Call:
-        callee = ast.Attribute(load("_liger_call"), name, ast.Load())
-        return ast.Call(callee, list(args), list(keywords))
-
+    method = source.method
     is_default = "position_ids is None" if _default_positions_count_up(method) else "False"
-    for call in source.mask_calls:
-        flag = load("_liger_default_positions")
-        method.replace(call, on_decoder_call("mask", call.func, flag, keywords=call.keywords))
-    if loop is not None:
-        call = loop.layer_call
-        for value in (*call.args, *(k.value for k in call.keywords if k.arg)):
-            if value is not loop.hidden and not isinstance(value, ast.Starred):
-                method.replace(value, on_decoder_call("for_layer", value))
-        index, hidden = method.tree.body.index(loop.statement), loop.hidden.id
-        method.insert(index + 1, f"{hidden} = _liger_call.after_layers({hidden})")
-        method.insert(index, f"{hidden} = _liger_call.before_layers({hidden})")
-    method.insert(0, f"_liger_default_positions = {is_default}")
-    method.insert(0, f"_liger_call = {method.constant(take_call).id}({method.kwargs_name})")
+    _edit_masks(method, source.mask_calls, load(_DEFAULT_POSITIONS))
+    if (call := source.mask_method_call) is not None:
+        assert isinstance(call.func, ast.Attribute)
+        stock = getattr(type(method.module), call.func.attr)
+        versions = map(method.constant, (stock, _edited_mask_method(stock)))
+        operands = (load(_CALL), load(method.self_name), ast.Constant(call.func.attr), *versions)
+        edited = method.call(call_mask_method, *operands, *call.args, keywords=call.keywords)
+        method.replace(call, edited)
+    if source.layers is not None:
+        _edit_layers(method, source.layers)
+    method.insert(0, f"{_DEFAULT_POSITIONS} = {is_default}")
+    method.insert(0, f"{_CALL} = {method.constant(take_call).id}({method.kwargs_name})")

@@ -6,7 +6,6 @@ from torch import nn
 
 from ...engine.class_swap import RUNTIME_STATE
 from ...engine.plan import Plan
-from ..attention.runtime import TAKES_DOCUMENT_MASK
 from .edit import edit_decoder, find_decoder
 from .monitor import Monitor
 from .probe import refuse_all
@@ -25,8 +24,8 @@ def add_to(plan: Plan) -> None:
     plan.wrap_forward(wrap_decoder)
     plan.add_marker(TAKES_REQUEST)
     plan.runtime_state = Monitor(plan.module, source)
-    if source.loop is not None:
-        plan.notes[_LAYERS] = getattr(plan.module, source.loop.layers_name)
+    if source.layers is not None and "." not in source.layers.path:
+        plan.notes[_LAYERS] = getattr(plan.module, source.layers.path)
 
 
 def is_decoder(plan: Plan) -> bool:
@@ -54,11 +53,11 @@ def probe_and_report(
     """Probes a decoder as it will be once the plans are applied, and adds the findings."""
     monitor = plan.runtime_state
 
-    def takes_document_mask(module: nn.Module) -> bool:
-        return module in plans and plans[module].has_marker(TAKES_DOCUMENT_MASK)
+    def has_marker(module: nn.Module, marker: str) -> bool:
+        return module in plans and plans[module].has_marker(marker)
 
-    verdict = monitor.probe(takes_document_mask)
-    monitor.scan(takes_document_mask)
+    verdict = monitor.probe(has_marker)
+    monitor.scan(has_marker)
     monitor.listed = ()
     if any(_builds_masks(holder) for holder in holders if holder is not plan):
         verdict = refuse_all("the model that holds it builds dense masks for it")
@@ -74,14 +73,18 @@ def probe_and_report(
     if verdict.why_not_causal_path is None:
         report("causal_path", None, "no dense mask under torch.compile for plain sequences")
     dropout = "in training its attention has dropout" if verdict.has_dropout else None
+    why_padded = verdict.why_not_unpad or why_callers_need_padding or monitor.hook_on_tokens
+    bidirectional = None
+    if not verdict.is_causal and (why_padded or not plan.options["unpad"]):
+        bidirectional = "its attention is bidirectional, and its padding stays"
     report(
         "attention",
-        verdict.why_not_attention or dropout or monitor.hook_on_mask,
+        verdict.why_not_attention or dropout or monitor.hook_on_mask or bidirectional,
         "varlen_attention; a custom mask or a filled cache runs the stock attention",
     )
     when = "" if plan.options["unpad"] == "always" else ", when the head is fused"
-    reason = verdict.why_not_unpad or why_callers_need_padding or monitor.hook_on_tokens
-    report("unpad", reason, f"no padding in the layers{when}")
+    but = " but for their convolutions and recurrences" if verdict.has_mixers else ""
+    report("unpad", why_padded, f"no padding in the layers{but}{when}")
 
 
 def expect_requests(fused_model: nn.Module) -> None:

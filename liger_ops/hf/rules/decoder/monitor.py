@@ -22,7 +22,7 @@ from ...engine import bindings, class_swap, fallback, guards, probe, weights
 from ..attention.runtime import TAKES_DOCUMENT_MASK
 from .edit import DecoderSource
 from .mask_probe import mask_builder
-from .probe import ModuleTest, Verdict, probe_decoder
+from .probe import MarkerTest, Verdict, probe_decoder
 
 # Traced code names a monitor by its key, since Dynamo can treat a string as a constant.
 _monitors: weakref.WeakValueDictionary[str, "Monitor"] = weakref.WeakValueDictionary()
@@ -37,10 +37,6 @@ _ROUTER_LOSS = (
     "a loss reads the router logits of padded positions, which were zero in its first step; "
     "mask them, or patch with unpad=False"
 )
-
-
-def _takes_document_mask(module: nn.Module) -> bool:
-    return bool(class_swap.member(module, TAKES_DOCUMENT_MASK))
 
 
 @cache
@@ -69,7 +65,7 @@ class Monitor:
         _monitors[self.key] = self
         self._decoder = weakref.ref(decoder)
         self._globals, self._mask_names = source.method.function.__globals__, source.mask_names
-        self._layers_name = None if source.loop is None else source.loop.layers_name
+        self._layers_path = None if source.layers is None else source.layers.path
         # The classes, functions and switches that the verdict holds for, and their bindings.
         self._code: list[Any] | None = None
         self._bindings = ""
@@ -85,7 +81,7 @@ class Monitor:
         # Why the padding has to stay, once a loss has been seen to read it.
         self.why_padding_is_read = ""
 
-    def probe(self, takes_document_mask: ModuleTest = _takes_document_mask) -> Verdict:
+    def probe(self, has_marker: MarkerTest = class_swap.member) -> Verdict:
         decoder: Any = self._decoder()
         creators = [self._globals.get(name) for name in self._mask_names]
         classes = dict.fromkeys(class_swap.stock_class(unwrapped(x)) for x in decoder.modules())
@@ -93,9 +89,7 @@ class Monitor:
         code = bindings.reach(*classes, *creators, builder, self._attention(), numbers=False)
         self._bindings = code.key
         weights.note_flattened(decoder)
-        self.verdict = probe_decoder(
-            decoder, code, creators, self._layers_name, takes_document_mask
-        )
+        self.verdict = probe_decoder(decoder, code, creators, self._layers_path, has_marker)
         return self.verdict
 
     def _attention(self) -> Any:
@@ -104,7 +98,7 @@ class Monitor:
         decoder: Any = self._decoder()
         return ALL_ATTENTION_FUNCTIONS.get(decoder.config._attn_implementation)
 
-    def _scan(self, parent: nn.Module, code: list[Any], takes_document_mask: ModuleTest) -> bool:
+    def _scan(self, parent: nn.Module, code: list[Any], has_marker: MarkerTest) -> bool:
         """Adds what describes each module below this one to `code`, and notes their hooks.
 
         Returns whether any of them is given the mask.
@@ -116,13 +110,13 @@ class Monitor:
             if type(child) in _PLAIN and not has_hooks(child) and "forward" not in vars(child):
                 code.append(type(child))
                 if own_modules(child):
-                    any_takes_mask |= self._scan(child, code, takes_document_mask)
+                    any_takes_mask |= self._scan(child, code, has_marker)
                 continue
             inner, takes_mask = child, False
             if own_modules(child):
                 inner = unwrapped(child)
-                takes_mask = self._scan(inner, code, takes_document_mask)
-                if takes_document_mask(inner):
+                takes_mask = self._scan(inner, code, has_marker)
+                if has_marker(inner, TAKES_DOCUMENT_MASK):
                     takes_mask = any_takes_mask = True
                     code.append(getattr(inner, "is_causal", True))
                 any_takes_mask |= takes_mask
@@ -138,7 +132,7 @@ class Monitor:
                     self.hook_on_tokens = reason
         return any_takes_mask
 
-    def scan(self, takes_document_mask: ModuleTest = _takes_document_mask) -> list[Any]:
+    def scan(self, has_marker: MarkerTest = class_swap.member) -> list[Any]:
         """Looks for hooks, and returns a list that changes if the decoder would run other code."""
         decoder: Any = self._decoder()
         implementation = decoder.config._attn_implementation
@@ -146,8 +140,9 @@ class Monitor:
         code += map(self._globals.get, self._mask_names)
         settings = vars(decoder.config)
         code += (settings.get("sliding_window") is None, settings.get("is_causal", True))
+        code.append(settings.get("is_decoder"))
         self.hook_on_mask, self.hook_on_tokens = "", _why_observed(decoder)
-        self._scan(decoder, code, takes_document_mask)
+        self._scan(decoder, code, has_marker)
         return code
 
     def _renew(self, code: list[Any]) -> None:

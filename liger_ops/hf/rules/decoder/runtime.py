@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ...engine import bindings, guards
 from ...engine.class_swap import RUNTIME_STATE, STATE
-from .call import CALL_KEYWORD, DecoderCall, Permissions, is_cache
+from .call import CALL_KEYWORD, DecoderCall, Permissions
+from .mask_arguments import is_cache
 from .mask_probe import mask_builder
 from .monitor import refresh, warn_of_bypassed_model, why_caller_is_unknown
 from .request import REQUEST_KEYWORD, OutputRequest
@@ -19,7 +20,7 @@ from .request import REQUEST_KEYWORD, OutputRequest
 _KNOWN_TENSORS = (
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "token_type_ids"),
     *("labels", "shift_labels", "cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "mm_token_type_ids"),
-    "num_items_in_batch",
+    *("num_items_in_batch", "per_layer_inputs"),
 )
 # The flags for outputs that `DecoderCall.restore_outputs` can put the padding back into.
 _RESTORED_OUTPUTS = ("output_hidden_states", "output_router_logits")
@@ -43,8 +44,8 @@ def _why_not_understood(arguments: dict[str, Any]) -> str:
     for name, value in arguments.items():
         if is_cache(value):
             return "the decoder is given a cache; do without it, or patch with unpad=False"
-        if name.startswith("output_"):
-            if value and name not in _RESTORED_OUTPUTS:
+        if name.startswith(("output_", "return_")):
+            if value and name not in ("return_dict", *_RESTORED_OUTPUTS):
                 return f"the call asks for {name}; switch that off"
         elif name not in _KNOWN_TENSORS and (
             isinstance(value, (list, tuple, dict)) or (isinstance(value, Tensor) and value.dim())
@@ -89,6 +90,10 @@ def _permissions(
     needs_mask = monitor.hook_on_mask
     if _asks_for(decoder, arguments, "output_attentions"):
         needs_mask = "the call asks for output_attentions; switch that off"
+    # Gemma 4's last layers then get a slice of the tokens, and of the masks.
+    logits_to_keep = arguments.get("logits_to_keep")
+    if isinstance(logits_to_keep, int) and logits_to_keep != 0:
+        needs_mask = "the call passes logits_to_keep; mask the labels instead"
     why_not_op = needs_mask or _since_patched(verdict.why_not_attention)
     if verdict.has_dropout and decoder.training:
         why_not_op = "its attention has dropout; set attention_dropout to 0"
@@ -120,6 +125,7 @@ def _permissions(
         causal_path=options["causal_path"] and verdict.why_not_causal_path is None,
         form=verdict.form if options["attention"] and not why_not_op else None,
         unpad=wants_unpad and not why_padded,
+        streams_first=verdict.streams_first,
         has_target=None if request is None else request.has_target,
         fully_masked_reads_row=verdict.form is None or not verdict.form.zeroes_fully_masked,
         # With a cache, every compiled layer would need a graph of its own.

@@ -1,0 +1,1 @@
+"""Gives convolutions and recurrences their rows back, while the rest of a layer has no padding."""
