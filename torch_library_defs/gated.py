@@ -79,10 +79,14 @@ def _halved(gate_up: Tensor, *_: Any) -> tuple[int, ...]:
     return *gate_up.shape[:-1], gate_up.shape[-1] // 2
 
 
+def clamped_gate(alpha: float, limit: float | None, up_offset: float, interleaved: bool) -> Gate:
+    return Gate("silu", True, interleaved, alpha, limit, up_offset)
+
+
 def clamped_reference(
     gate_up: Tensor, alpha: float, limit: float | None, up_offset: float, interleaved: bool
 ) -> Tensor:
-    return activate(gate_up, Gate("silu", True, interleaved, alpha, limit, up_offset))
+    return activate(gate_up, clamped_gate(alpha, limit, up_offset, interleaved))
 
 
 clamped_swiglu = Op(

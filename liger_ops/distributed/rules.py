@@ -17,7 +17,7 @@ def on_local_shards(op: Op, split: Split) -> Any:
 
 
 def _with_order_of_heads(split: Split, found: Any) -> Any:
-    heads = {key: split.arguments[key] for key in ("q", "k")}
+    heads = {key: x for key, x in split.arguments.items() if key in ("q", "k", "x")}
     orders = {key: memory_order(x.shape, x.stride()) for key, x in heads.items()}
     return split.results(found, orders=orders)
 
@@ -53,6 +53,8 @@ def _attention(op: Op, split: Split) -> Any:
 RULES = {
     rotary.rope: _rotary,
     rotary.rope_backward: _rotary,
+    rotary.rope_single: _rotary,
+    rotary.rope_single_backward: _rotary,
     rotary.qwen2vl_mrope: _rotary,
     rotary.qwen2vl_mrope_backward: _rotary,
     qk_norm_rope.qk_norm_rope: _rotary,

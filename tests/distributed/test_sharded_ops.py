@@ -160,10 +160,11 @@ def test_what_is_not_supported_raises(two):
 
 def check_strides(name):
     op = OP[name]
-    for sharding in (*op.shardings, {"q": 3, "k": 3}):
+    heads = list(op.per_token)
+    for sharding in (*op.shardings, dict.fromkeys(heads, 3)):
         arguments = sample(op, batch=4, seq=6, heads=(4, 4), layout="heads")
-        found, _ = compare(op, arguments, [sharding], wanted=["q", "k"])
-        for key, plain in run(op.function, arguments, wanted=["q", "k"]).items():
+        found, _ = compare(op, arguments, [sharding], wanted=heads)
+        for key, plain in run(op.function, arguments, wanted=heads).items():
             assert found[key].stride() == plain.stride()
             local = found[key].to_local()
             assert (local if plain.is_contiguous() else local.transpose(1, 2)).is_contiguous()

@@ -14,6 +14,7 @@ from torch_library_defs.experts_math import Experts, Gate, Projection
 
 from ...backend import INTERPRETING, kernel_for
 from ...devices import profile_of
+from ..activation_math import operands_of
 from ..runtime.hand_over import release
 from ..runtime.launch import TRITON_DTYPES, dense
 from ..runtime.rows import as_rows, block_tiles
@@ -71,7 +72,7 @@ def forward(results: tuple[Tensor, Tensor], call: Experts, gate: Gate) -> Any:
         return experts.moe_experts_forward.portable_kernel(results, call, gate)
     (first, second), routing = call.projections(), route(call.top_k_index, call.down.shape[0])
     product, width = _project(Tokens(x, routing), first, routing), second.weight.shape[2]
-    hidden, (numbers, form) = x.new_empty((n_pairs, width)), activation.operands_of(gate)
+    hidden, (numbers, form) = x.new_empty((n_pairs, width)), operands_of(gate)
     T = plans.plan_pairs(profile_of(x.device), width, x.itemsize, gate.interleaved)
     tensors = ((hidden,), (preactivation,), (product,), as_rows(first.bias))
     args = (*tensors, routing.experts, routing.rows, *numbers, n_pairs)
@@ -143,7 +144,7 @@ def _through_down(
     if wanted.need_inputs():
         weighted_hidden = x.new_empty((n_pairs, width))
     if grad_hidden is not None or weighted_hidden is not None:
-        numbers, form = activation.operands_of(gate)
+        numbers, form = operands_of(gate)
         T = plans.plan_pairs(profile_of(x.device), width, x.itemsize, gate.interleaved)
         filled = (as_rows(grad_product), as_rows(weighted_hidden), grad_weights)
         inputs = (as_rows(grad_hidden), as_rows(upstream.preactivation), weights)

@@ -1,4 +1,4 @@
-"""Launches the norm kernels for rms_norm, fused_add_rms_norm, layer_norm and poly_norm."""
+"""Launches the norm kernels for the three forms of rms_norm, for layer_norm and for poly_norm."""
 
 import torch
 from torch import Tensor
@@ -11,10 +11,11 @@ from ...backend import kernel_for
 from ...devices import DeviceProfile, profile_of
 from ..runtime.launch import TRITON_DTYPES, dense
 from ..runtime.partial_sums import PartialSums
-from ..runtime.rows import as_rows
+from ..runtime.rows import Operand, as_rows
 from . import backward as norm_backward
 from . import forward as norm_forward
-from . import plans
+from . import gated_backward, plans
+from .gating import UNGATED, Gating
 
 
 def backward_dtype(profile: DeviceProfile, width: int, *tensors: Tensor | None) -> torch.dtype:
@@ -40,10 +41,10 @@ def _forward(
     width, device, wide = x.shape[-1], x.device, compute_dtype(x, residual, weight, bias)
     rows = elements // width
     T = plans.forward(profile_of(device), width, x.itemsize)
-    operands = ((y,), as_rows(h), as_rows(x), as_rows(residual), dense(weight), dense(bias))
+    operands = ((y,), as_rows(h), as_rows(x), as_rows(residual), None, dense(weight), dense(bias))
     kernel = norm_forward.streamed if T.stream else norm_forward.held
     args = (*operands, rows, eps, offset or None)
-    kernel(device, T.row_tiles(rows), args, T, kind, round_first, TRITON_DTYPES[wide])
+    kernel(device, T.row_tiles(rows), args, T, kind, round_first, UNGATED, TRITON_DTYPES[wide])
 
 
 def _backward(
@@ -128,6 +129,84 @@ def fused_add_rms_norm_backward(
     casting_mode: str,
 ) -> None:
     _backward("rms", results, grad_y, h, weight, eps, offset, grad_h)
+
+
+def _gating(x: Tensor, activation: str, gate_first: bool, group_size: int | None) -> Gating:
+    groups = 1 if group_size is None else x.shape[-1] // group_size
+    return Gating(gate_first, not gate_first, activation, groups)
+
+
+def _as_groups(tensor: Tensor | None, gating: Gating) -> Operand | None:
+    if tensor is None or gating.groups == 1 or tensor.is_contiguous():
+        return as_rows(tensor)
+    return as_rows(tensor.unflatten(-1, (gating.groups, -1)))
+
+
+@kernel_for(defs.gated_rms_norm.gated_rms_norm)
+def gated_rms_norm(
+    y: Tensor,
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    activation: str,
+    gate_first: bool,
+    group_size: int | None,
+    casting_mode: str,
+) -> None:
+    if x.numel() == 0:
+        return
+    gating, width = _gating(x, activation, gate_first, group_size), group_size or x.shape[-1]
+    rows, wide = x.numel() // width, TRITON_DTYPES[compute_dtype(x, gate, weight)]
+    T = plans.gated_forward(profile_of(x.device), width, max(x.itemsize, gate.itemsize))
+    operands = ((y,), None, _as_groups(x, gating), None, _as_groups(gate, gating), dense(weight))
+    kernel = norm_forward.streamed if T.stream else norm_forward.held
+    round_first = casting_mode == "llama" and weight is not None
+    args = (*operands, None, rows, eps, None)
+    kernel(x.device, T.row_tiles(rows), args, T, "rms", round_first, gating, wide)
+
+
+@kernel_for(defs.gated_rms_norm.gated_rms_norm_backward)
+def gated_rms_norm_backward(
+    results: Gradients,
+    grad: Tensor,
+    needs: int,
+    x: Tensor,
+    gate: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    activation: str,
+    gate_first: bool,
+    group_size: int | None,
+    casting_mode: str,
+) -> None:
+    grad_x, grad_gate, grad_weight = results
+    if x.numel() == 0:
+        if grad_weight is not None:
+            grad_weight.zero_()
+        return
+    gating, width = _gating(x, activation, gate_first, group_size), group_size or x.shape[-1]
+    rows, profile, groups = x.numel() // width, profile_of(x.device), gating.groups
+    wide = backward_dtype(profile, width, x, gate, weight)
+    T = plans.gated_backward(
+        profile, width, wide.itemsize, grad.itemsize, x.itemsize, gate.itemsize
+    )
+    tiles = T.row_tiles(rows // groups) * groups
+    most_shares = gated_backward.count_shares(T.programs(tiles), groups)
+    partials = PartialSums(grad_weight, None, T, most_shares, wide)
+    inputs = (_as_groups(tensor, gating) for tensor in (grad, x, gate))
+    args = (
+        as_rows(grad_x),
+        as_rows(grad_gate),
+        partials.scratch,
+        *inputs,
+        dense(weight),
+        rows,
+        eps,
+    )
+    kernel = gated_backward.streamed if T.stream else gated_backward.held
+    programs = kernel(x.device, tiles, args, T, gating, TRITON_DTYPES[wide])
+    partials.add_up(gated_backward.count_shares(programs, groups))
 
 
 @kernel_for(defs.layer_norm.layer_norm)

@@ -18,6 +18,8 @@ from ..runtime.tiling import (
 
 FORWARD_LIVE_VALUES = 12
 BACKWARD_LIVE_VALUES = 18
+GATED_FORWARD_LIVE_VALUES = 12
+GATED_BACKWARD_LIVE_VALUES = 20
 
 
 def _threads_for(row_bytes: int, vectors: int) -> int:
@@ -118,3 +120,35 @@ def _streamed_rows(
     # Twice the rows halve the visits to the sums in memory, where registers allow it.
     tall = _pipelined(replace(T, piece=T.piece // 2, rows=8, warps=warps_for(256, profile)), 81920)
     return tall if (inputs, sums) == (2, 1) and tall.stages > 1 else T
+
+
+@cache
+def gated_forward(profile: DeviceProfile, width: int, itemsize: int) -> Tiling:
+    if profile.buffer_bytes:
+        return _in_buffer(profile, width, GATED_FORWARD_LIVE_VALUES)
+    row_bytes = width * itemsize
+    if row_bytes > 32768:
+        piece, warps = 16384 // itemsize, warps_for(1024, profile)
+        return Tiling(profile, width, piece, 1, warps, programs_per_core=1, stream=True)
+    return _whole_rows(profile, width, itemsize, _threads_for(row_bytes, 4), 128, 2)
+
+
+@cache
+def gated_backward(profile: DeviceProfile, width: int, wide_size: int, *itemsizes: int) -> Tiling:
+    """For arithmetic on `wide_size` bytes, and inputs with elements of these sizes."""
+    if profile.buffer_bytes:
+        return _in_buffer(profile, width, GATED_BACKWARD_LIVE_VALUES)
+    itemsize = 8 if wide_size == 8 else max(itemsizes)
+    # Each column keeps six values live, whatever the inputs' size.
+    if width * wide_size > 32768:
+        return Tiling(
+            profile, width, 8192 // itemsize, 1, warps_for(512, profile), 1, 1, stream=True
+        )
+    warp = profile.warp_size
+    per_row = _threads_for(width * wide_size, 8)
+    if width * itemsize <= 512:
+        T = replace(_whole_rows(profile, width, itemsize, per_row, 128, 2), programs_per_core=4)
+    else:
+        T = _whole_rows(profile, width, itemsize, max(per_row, warp), warp)
+        T = replace(T, programs_per_core=min(512 // per_row, 12))
+    return _pipelined(T, T.rows * T.pieces * T.piece * sum(itemsizes))

@@ -1,4 +1,4 @@
-"""The one kernel of rope, llama4_rope and qwen2vl_mrope. Backward is its transpose.
+"""The one kernel of rope, rope_single, llama4_rope and qwen2vl_mrope. Backward is its transpose.
 
 Tables are almost never trained. When they are, the reference supplies their gradients.
 """
@@ -17,7 +17,6 @@ import torch_library_defs as defs
 from torch_library_defs.core.gradients import Gradients, as_needs
 from torch_library_defs.core.op import Op
 from torch_library_defs.core.precision import compute_dtype
-from torch_library_defs.rotary import Pair
 
 from ...backend import kernel_for
 from ...devices import profile_of
@@ -184,7 +183,7 @@ def fill_table_gradients(
     backward: Op,
     results: Gradients,
     tables: Sequence[Tensor | None],
-    grads: Pair,
+    grads: Sequence[Tensor],
     *forward_args: Any,
 ) -> None:
     """Fills the tables' gradients, which end the results, from the reference."""
@@ -225,10 +224,26 @@ def rope(
     interleaved: bool,
     deinterleave: bool,
 ) -> None:
-    assert not deinterleave
     pairs = cos.shape[-1] // 2
-    rotation = Rotation(pairs, interleaved, interleaved, rest=rest_piece(q, pairs))
+    # The transpose of deinterleaving reads halves and writes adjacent pairs.
+    adjacent = interleaved or (deinterleave and not transposed)
+    rest = rest_piece(q, pairs)
+    rotation = Rotation(pairs, adjacent, interleaved, rest=rest, regroups=deinterleave)
     _launch(results, q, k, (cos, sin), heads_dim, rotation, transposed)
+
+
+@kernel_for(defs.rotary.rope_single)
+def rope_single(result: Tensor, x: Tensor, *options: Any) -> None:
+    rope((result, None), False, x, x, *options)
+
+
+@kernel_for(defs.rotary.rope_single_backward)
+def rope_single_backward(
+    results: Gradients, grad: Tensor, needs: int, x: Tensor, *options: Any
+) -> None:
+    grad_x, *tables = results
+    rope((grad_x, None), True, grad, grad, *options)
+    fill_table_gradients(defs.rotary.rope_single_backward, results, tables, (grad,), x, *options)
 
 
 @_attach(defs.rotary.llama4_rope, defs.rotary.llama4_rope_backward)

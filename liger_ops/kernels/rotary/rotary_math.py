@@ -33,6 +33,8 @@ class Rotation:
     third_axis: int = -1
     # The width of the tile for the channels that pass through, or 0.
     rest: int = 0
+    # Whether the result holds its pairs the other way: apart if they came adjacent, or the reverse.
+    regroups: bool = False
 
 
 @triton.jit
@@ -101,7 +103,7 @@ def store_pairs(
     T: tl.constexpr,
     R: tl.constexpr,
 ) -> None:
-    if R.adjacent:
+    if R.adjacent != R.regroups:
         columns = (2 * start + tl.arange(0, 2 * T.piece))[None, :]
         both = tl.reshape(tl.join(pairs[0], pairs[1]), (T.rows, 2 * T.piece))
         tl.store(pointers + columns, both, live & (columns < 2 * R.pairs))

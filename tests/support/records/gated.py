@@ -1,5 +1,6 @@
-"""The gated activations."""
+"""The activations of MLPs."""
 
+import torch
 import torch.nn.functional as F
 
 from tests.support.inputs import BF16, F16, F32
@@ -9,7 +10,9 @@ from tests.support.records.record import (
     OddShape,
     OpRecord,
     as_integers,
+    by_token,
     by_token_or_column,
+    narrower,
 )
 
 BAD = (Bad("gate", as_integers, TypeError), Bad("up", lambda up: up[:1]))
@@ -64,4 +67,64 @@ GEGLU = OpRecord(
     ),
     many_tiles=(dict(seq=13, width=1153),),
     full_tiles=(dict(width=4096, approximate="tanh"),),
+)
+
+
+def clamped_swiglu(gate_up, alpha=1.702, limit=7.0, up_offset=1.0, interleaved=True):
+    gate, up = (
+        gate_up.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else gate_up.tensor_split(2, -1)
+    )
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return (up + up_offset) * (gate * torch.sigmoid(gate * alpha))
+
+
+def _sample_clamped_swiglu(maker, batch, seq, width, **options):
+    return dict(gate_up=maker.activation(batch, seq, 2 * width, std=2.0), **options)
+
+
+CLAMPED_SWIGLU = OpRecord(
+    formula=clamped_swiglu,
+    build=_sample_clamped_swiglu,
+    options={
+        "width": WIDTHS,
+        "alpha": (1.702, 1.702, 1.0),
+        "limit": (2.5, 7.0, None),
+        "up_offset": (1.0, 1.0, 0.0),
+        "interleaved": (True, False),
+    },
+    per_token=("gate_up",),
+    bad=(Bad("gate_up", as_integers, TypeError), Bad("gate_up", narrower), Bad("limit", -1.0)),
+    schemas="""
+        clamped_swiglu(Tensor gate_up, float alpha=1.702, float? limit=7.0, float up_offset=1.0,
+            bool interleaved=True) -> Tensor
+        clamped_swiglu_backward(Tensor grad, int needs, Tensor gate_up, float alpha=1.702,
+            float? limit=7.0, float up_offset=1.0, bool interleaved=True) -> Tensor?
+    """,
+    shardings=by_token("gate_up"),
+    odd_shapes=(
+        OddShape(BF16, "contiguous", 3, 7, width=1153),
+        OddShape(F16, "packed", 3, 7, width=1160),
+        OddShape(F32, "unaligned", 3, 7, width=7, interleaved=False),
+    ),
+    many_tiles=(dict(seq=7, width=2520), dict(seq=7, width=2520, interleaved=False)),
+    full_tiles=(dict(width=4096), dict(width=4096, interleaved=False)),
+)
+
+
+def relu_squared(x):
+    return F.relu(x) ** 2
+
+
+RELU_SQUARED = OpRecord(
+    formula=relu_squared,
+    build=lambda maker, batch, seq, width: dict(x=maker.activation(batch, seq, width, std=2.0)),
+    options={"width": WIDTHS},
+    per_token=("x",),
+    bad=(Bad("x", as_integers, TypeError),),
+    schemas="""
+        relu_squared(Tensor x) -> Tensor
+        relu_squared_backward(Tensor grad, int needs, Tensor x) -> Tensor?
+    """,
+    shardings=by_token_or_column("x"),
 )

@@ -110,6 +110,85 @@ FUSED_ADD_RMS_NORM = OpRecord(
 )
 
 
+def gated_rms_norm(
+    x,
+    gate,
+    weight=None,
+    eps=1e-6,
+    activation="silu",
+    gate_first=False,
+    group_size=None,
+    casting_mode="llama",
+):
+    factor = torch.sigmoid(upcast(gate)) * (upcast(gate) if activation == "silu" else 1)
+    y = upcast(x) * factor if gate_first else upcast(x)
+    y = torch.cat([_normalize(part, eps) for part in y.split(group_size or x.shape[-1], -1)], -1)
+    dtype = x.dtype
+    if weight is not None and casting_mode == "llama":
+        y, dtype = y.to(dtype) * weight, torch.promote_types(dtype, weight.dtype)
+    elif weight is not None:
+        y = y * weight
+    return (y if gate_first else y * factor).to(dtype)
+
+
+def _sample_gated_rms_norm(maker, batch, seq, width, groups, **options):
+    """With several groups, `width` is that of one."""
+    arguments = _sample_rms_norm(maker, batch, seq, groups * width, **options)
+    gate = maker.activation(batch, seq, groups * width, std=2.0)
+    return dict(arguments, gate=gate, group_size=width if groups > 1 else None)
+
+
+GATED_RMS_NORM = OpRecord(
+    formula=gated_rms_norm,
+    build=_sample_gated_rms_norm,
+    options={
+        "width": WIDTHS,
+        "affine": RMS_NORM.options["affine"],
+        "eps": RMS_OPTIONS["eps"],
+        "activation": ("silu", "silu", "sigmoid"),
+        "gate_first": (False, True),
+        "groups": (1, 1, 3, 3),
+        "casting_mode": RMS_OPTIONS["casting_mode"],
+    },
+    per_token=("x", "gate"),
+    bad=(
+        *BAD_RMS,
+        Bad("gate", narrower),
+        Bad("gate", as_integers, TypeError),
+        Bad("activation", "gelu"),
+        Bad("group_size", 0),
+        Bad("group_size", 48),
+    ),
+    schemas="""
+        gated_rms_norm(Tensor x, Tensor gate, Tensor? weight=None, float eps=1e-06,
+            str activation="silu", bool gate_first=False, int? group_size=None,
+            str casting_mode="llama") -> Tensor
+        gated_rms_norm_backward(Tensor grad, int needs, Tensor x, Tensor gate, Tensor? weight=None,
+            float eps=1e-06, str activation="silu", bool gate_first=False, int? group_size=None,
+            str casting_mode="llama") -> (Tensor?, Tensor?, Tensor?)
+    """,
+    shardings=by_token("x", "gate"),
+    odd_shapes=(
+        OddShape(BF16, "unaligned", 3, 37, width=7, groups=5, activation="sigmoid"),
+        OddShape(BF16, "packed", 3, 7, width=1160, groups=3, gate_first=True),
+        OddShape(F16, "heads", 3, 37, width=80, groups=2, affine=False),
+        OddShape(F32, "shifted", 1, 3, width=20001, groups=2, gate_first=True),
+    ),
+    # A simulated device has programs for two groups and some to spare, but not for seven.
+    many_tiles=(
+        dict(seq=150, width=80, groups=2),
+        dict(seq=3, width=1160, groups=7, gate_first=True),
+        dict(seq=3, width=20000, groups=2),
+    ),
+    ahead_of_time=(dict(width=8192, gate_first=True), dict(width=20000, groups=2)),
+    full_tiles=tuple(
+        dict(options, gate_first=first, groups=2)
+        for options in FULL_TILES
+        for first in (False, True)
+    ),
+)
+
+
 def layer_norm(x, weight=None, bias=None, eps=1e-5):
     wide = upcast(x)
     y = _normalize(wide - wide.mean(-1, keepdim=True), eps)

@@ -34,13 +34,14 @@ def _sharded_dims(axis, arguments):
     """A table is sharded with q and k, unless it is broadcast along that axis or longer."""
     heads = arguments.get("unsqueeze_dim", 2)
     dim = {"batch": 0, "heads": heads, "sequence": 3 - heads}[axis]
-    dims = {"q": dim, "k": dim}
+    dims = {name: dim for name in ("q", "k", "x") if name in arguments}
+    size = arguments[next(iter(dims))].shape[dim]
     if axis == "heads":
         return dims
     for name in {"cos", "sin", "freqs_cis"} & arguments.keys():
         table = arguments[name]
         table_dim = table.dim() - (3 if axis == "batch" else 2)
-        if table_dim >= 0 and table.shape[table_dim] == arguments["q"].shape[dim]:
+        if table_dim >= 0 and table.shape[table_dim] == size:
             dims[name] = table_dim
     return dims
 
@@ -64,9 +65,14 @@ def _table_rows(table, batch, seq):
     return {"per_sample": (batch, seq), "shared": (1, seq), "2d": (seq,)}[table]
 
 
-def _rotate(x, cos, sin, interleaved):
+def rope_single(x, cos, sin, unsqueeze_dim=1, interleaved=False, deinterleave=False):
+    if cos.ndim == 2:
+        cos, sin = cos[None], sin[None]
+    cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
     width = cos.shape[-1]
     x_rot, x_pass = x[..., :width], x[..., width:]
+    if deinterleave:
+        x_rot = x_rot.unflatten(-1, (width // 2, 2)).mT.flatten(-2)
     if interleaved:
         rotated = torch.stack([-x_rot[..., 1::2], x_rot[..., 0::2]], -1).flatten(-2)
     else:
@@ -74,11 +80,8 @@ def _rotate(x, cos, sin, interleaved):
     return torch.cat([(x_rot * cos + rotated * sin).to(x.dtype), x_pass], -1)
 
 
-def rope(q, k, cos, sin, unsqueeze_dim=1, interleaved=False):
-    if cos.ndim == 2:
-        cos, sin = cos[None], sin[None]
-    cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
-    return _rotate(q, cos, sin, interleaved), _rotate(k, cos, sin, interleaved)
+def rope(q, k, cos, sin, unsqueeze_dim=1, interleaved=False, deinterleave=False):
+    return tuple(rope_single(x, cos, sin, unsqueeze_dim, interleaved, deinterleave) for x in (q, k))
 
 
 def _sample_rope(maker, batch, seq, width, heads, table, partial, unsqueeze_dim, **options):
@@ -89,28 +92,74 @@ def _sample_rope(maker, batch, seq, width, heads, table, partial, unsqueeze_dim,
     return dict(qk, cos=cos, sin=sin, unsqueeze_dim=unsqueeze_dim, **options)
 
 
+def _sample_with_pairing(maker, batch, seq, interleaved, deinterleave, **options):
+    """The two exclude each other, so `interleaved` gives way."""
+    pairing = dict(interleaved=interleaved and not deinterleave, deinterleave=deinterleave)
+    return _sample_rope(maker, batch, seq, **pairing, **options)
+
+
 ROPE = RotaryRecord(
     formula=rope,
-    build=_sample_rope,
-    options=dict(ROPE_OPTIONS, interleaved=(False, False, True, True)),
+    build=_sample_with_pairing,
+    options=dict(
+        ROPE_OPTIONS, interleaved=(False, False, True, True), deinterleave=(False, True, False)
+    ),
     bad=BAD,
     schemas="""
         rope(Tensor q, Tensor k, Tensor cos, Tensor sin, int unsqueeze_dim=1,
-            bool interleaved=False) -> (Tensor, Tensor)
+            bool interleaved=False, bool deinterleave=False) -> (Tensor, Tensor)
         rope_backward(Tensor grad_q, Tensor grad_k, int needs, Tensor q, Tensor k, Tensor cos,
-            Tensor sin, int unsqueeze_dim=1, bool interleaved=False)
+            Tensor sin, int unsqueeze_dim=1, bool interleaved=False, bool deinterleave=False)
             -> (Tensor?, Tensor?, Tensor?, Tensor?)
     """,
     odd_shapes=(
         OddShape(BF16, "heads", 3, 7, width=80, heads=(7, 3), table="shared"),
         OddShape(F16, "unaligned", 2, 5, width=42, heads=(3, 1), partial=True, unsqueeze_dim=2),
         OddShape(F32, "contiguous", 1, 3, width=200, heads=(71, 1), interleaved=True, table="2d"),
+        OddShape(BF16, "packed", 2, 5, width=72, heads=(9, 1), deinterleave=True),
     ),
     many_tiles=(
         dict(seq=13, width=200, heads=(7, 3), partial=True),
         dict(seq=3, width=1030, interleaved=True),
     ),
-    full_tiles=(dict(width=512), dict(width=512, interleaved=True)),
+    ahead_of_time=(dict(deinterleave=True),),
+    full_tiles=(
+        dict(width=512),
+        dict(width=512, interleaved=True),
+        dict(width=512, deinterleave=True),
+    ),
+)
+
+
+def _sample_rope_single(maker, batch, seq, **options):
+    arguments = _sample_with_pairing(maker, batch, seq, **options)
+    del arguments["k"]
+    return {"x": arguments.pop("q"), **arguments}
+
+
+ROPE_SINGLE = RotaryRecord(
+    formula=rope_single,
+    build=_sample_rope_single,
+    options=ROPE.options,
+    per_token=("x",),
+    bad=(
+        Bad("x", as_integers, TypeError),
+        Bad("x", lambda x: x[0]),
+        Bad("cos", lambda cos: cos[:, :-1]),
+        *BAD[2:],
+    ),
+    schemas="""
+        rope_single(Tensor x, Tensor cos, Tensor sin, int unsqueeze_dim=1, bool interleaved=False,
+            bool deinterleave=False) -> Tensor
+        rope_single_backward(Tensor grad, int needs, Tensor x, Tensor cos, Tensor sin,
+            int unsqueeze_dim=1, bool interleaved=False, bool deinterleave=False)
+            -> (Tensor?, Tensor?, Tensor?)
+    """,
+    odd_shapes=(
+        OddShape(BF16, "heads", 3, 7, width=80, heads=(7, 1), table="shared"),
+        OddShape(F16, "unaligned", 2, 5, width=42, partial=True, deinterleave=True),
+    ),
+    many_tiles=(dict(seq=7, width=1030, deinterleave=True),),
 )
 
 
