@@ -60,7 +60,7 @@ def _stand_in(tensor: Tensor, shape: torch.Size) -> Tensor:
     return torch.zeros(shape, dtype=tensor.dtype)
 
 
-def _small_config(config: Any) -> Any:
+def small_config(config: Any) -> Any:
     config = copy.deepcopy(config)
     if getattr(config, "sliding_window", None) is not None:
         config.sliding_window = TWIN_WINDOW
@@ -119,7 +119,7 @@ class Twins:
             return MethodType(value.__func__, self.of(value.__self__))
         if isinstance(value, PreTrainedConfig):
             if id(value) not in self._configs:
-                self._configs[id(value)] = _small_config(value)
+                self._configs[id(value)] = small_config(value)
             return self._configs[id(value)]
         if type(value) is dict:
             return {key: self._copy(item) for key, item in value.items()}

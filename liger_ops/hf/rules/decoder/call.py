@@ -92,6 +92,8 @@ class DecoderCall:
         self.kept: Tensor | None = None
         self._layout: VarlenLayout | None = None
         self._has_built_mask = self._has_window = False
+        # Whether something stands in for a mask. Every token's logits are wanted then.
+        self.has_replaced_mask = False
         # By id, each tensor and its kept tokens. Holding the tensor stops its id from being reused.
         self._gathered: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -167,10 +169,12 @@ class DecoderCall:
         self._warn(("attention",) if inputs.real is None else ("attention", "unpad"))
         self._has_window = self._has_window or bool(window)
         if self.may_unpad and (inputs.real is not None or permissions.form is not None):
+            self.has_replaced_mask = True
             return _PendingMask(window)
         # Where every query sees a whole row, a mask of its padding costs SDPA little.
         if permissions.form is None or not (inputs.causal or inputs.real is None):
             return create(**arguments)
+        self.has_replaced_mask = True
         return self._document_mask(window)
 
     def padding_mask(self, mask: Any) -> Any:

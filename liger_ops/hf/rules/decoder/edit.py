@@ -183,15 +183,32 @@ def _edited_mask_method(function: FunctionType) -> FunctionType:
     return method.build()
 
 
+def _skip_slicing(method: Method, loop: ast.stmt) -> None:
+    """Edits `a, b = self.slice(a, b, logits_to_keep)`, which would index the masks' stand-ins."""
+    for statement in walk(loop):
+        match statement:
+            case ast.Assign([ast.Tuple(targets)], ast.Call(_, args) as call):
+                names, given = ([ast.unparse(x) for x in part] for part in (targets, args))
+                if given == [*names, "logits_to_keep"]:
+                    is_whole = ast.Attribute(load(_CALL), "has_replaced_mask", ast.Load())
+                    unchanged = ast.Tuple([load(name) for name in names], ast.Load())
+                    method.replace(call, ast.IfExp(is_whole, unchanged, call))
+
+
 def _edit_layers(method: Method, layers: _Layers) -> None:
     call, hidden = layers.call, layers.hidden.id
+    # What one layer returns for the next has no padding already.
+    targets = [t for s in method.nodes(ast.Assign) if s.value is call for t in walk(s.targets[0])]
+    carried = {hidden, *(target.id for target in targets if isinstance(target, ast.Name))}
     for value in (*call.args, *(k.value for k in call.keywords if k.arg)):
-        if value is not layers.hidden and not isinstance(value, ast.Starred):
+        is_carried = isinstance(value, ast.Name) and value.id in carried
+        if not is_carried and not isinstance(value, ast.Starred):
             method.replace(value, _on_decoder_call("for_layer", value))
     if assigned_name(layers.statement):
         method.replace(layers.hidden, _on_decoder_call("before_layers", layers.hidden))
         method.replace(call, _on_decoder_call("after_stack", call))
         return
+    _skip_slicing(method, layers.statement)
     index = method.tree.body.index(layers.statement)
     method.insert(index + 1, f"{hidden} = {_CALL}.after_layers({hidden})")
     method.insert(index, f"{hidden} = {_CALL}.before_layers({hidden})")

@@ -6,6 +6,7 @@ from torch import nn
 
 from ...engine.class_swap import RUNTIME_STATE
 from ...engine.plan import Plan
+from . import deferred
 from .edit import edit_decoder, find_decoder
 from .monitor import Monitor
 from .probe import refuse_all
@@ -19,6 +20,7 @@ _LAYERS = "decoder layers"
 def add_to(plan: Plan) -> None:
     source = find_decoder(plan)
     if source is None:
+        deferred.add_to(plan)
         return
     edit_decoder(source)
     plan.wrap_forward(wrap_decoder)
@@ -40,7 +42,7 @@ def layers_of(plan: Plan) -> nn.ModuleList | None:
 def _builds_masks(holder: Plan) -> bool:
     """Whether a module above a decoder makes the dense masks for it, as multimodal ones may."""
     method = holder.method("forward")
-    names = () if method is None else method.names
+    names = () if method is None or holder.has_marker(deferred.DEFERS_MASKS) else method.names
     return any(name.startswith(("create_masks", "create_causal_mask")) for name in names)
 
 

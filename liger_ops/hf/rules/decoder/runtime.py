@@ -11,6 +11,7 @@ from torch import Tensor
 from ...engine import bindings, guards
 from ...engine.class_swap import RUNTIME_STATE, STATE
 from .call import CALL_KEYWORD, DecoderCall, Permissions
+from .deferred import DeferredMasks
 from .mask_arguments import is_cache
 from .mask_probe import mask_builder
 from .monitor import refresh, warn_of_bypassed_model, why_caller_is_unknown
@@ -142,8 +143,16 @@ def wrap_decoder(edited: Callable[..., Any]) -> Callable[..., Any]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         request = kwargs.pop(REQUEST_KEYWORD, None)
         arguments = {**dict(zip(names, args, strict=False)), **kwargs}
+        deferred = kwargs.get("attention_mask")
+        if isinstance(deferred, DeferredMasks):
+            arguments["attention_mask"] = deferred.arguments.get("attention_mask")
         permissions = _permissions(self, arguments, request)
         kwargs[CALL_KEYWORD] = call = DecoderCall(permissions)
+        if isinstance(deferred, DeferredMasks):
+            kwargs["attention_mask"] = {
+                layer_type: call.mask(create, False, **deferred.arguments)
+                for layer_type, create in deferred.functions.items()
+            }
         if not (permissions.unpad or permissions.drops_cache):
             return edited(self, *args, **kwargs)
         as_tuple = kwargs.get("return_dict", self.config.return_dict) is False

@@ -36,6 +36,8 @@ def _pad(rows: PaddedRows, row: Tensor) -> Tensor:
 
 
 def _unpad(rows: PaddedRows, grid: Tensor) -> Tensor:
+    if grid.shape[:2] != rows.real.shape:  # A final state, which has no tokens.
+        return grid
     return grid.flatten(0, 1)[None] if _is_whole(rows) else without_padding(grid, rows.kept)
 
 
