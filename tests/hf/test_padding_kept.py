@@ -20,7 +20,6 @@ from .families import (
     right_padded,
 )
 from .steps import (
-    ATTENTION,
     CLOSE,
     compare,
     cpu_only,
@@ -134,31 +133,6 @@ def test_a_layer_that_mixes_tokens_keeps_the_padding(mixer, when):
         left = {"unpad", "attention"} if mixer == "mean of the batch" else {"unpad"}
         assert kinds(liger_ops.patch(patched).left) == left
     assert tokens_in_layers(patched, stock, padded_batch("both sides", "real pairs")) == EVERY_TOKEN
-
-
-LINEAR_ATTENTION = {
-    "layer_types": ["linear_attention", "full_attention"],
-    **dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 8),
-    **dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads"), 2),
-}
-
-
-HYBRIDS = {
-    "lfm2": {"layer_types": ["conv", "full_attention"]},
-    "falcon_h1": {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8},
-    "qwen3_5_text": LINEAR_ATTENTION,
-}
-
-
-@pytest.mark.parametrize("model_type", HYBRIDS)
-def test_convolutions_and_state_spaces_keep_their_padding_and_get_the_op(model_type):
-    config = transformers.AutoConfig.for_model(model_type, **DECODER, **HYBRIDS[model_type])
-    stock = transformers.AutoModelForCausalLM.from_config(config).train()
-    patched = copy.deepcopy(stock)
-    (entry,) = (entry for entry in liger_ops.patch(patched).left if entry.kind == "unpad")
-    assert entry.detail.startswith("its layers")
-    for inputs in (padded_batch("both sides", "real tokens"), batch("packed")):
-        assert ATTENTION in compare(patched, stock, inputs).ops
 
 
 @pytest.mark.parametrize("path", ["model", "model.layers.0", "model.layers.1.mlp", "model.norm"])

@@ -1,4 +1,4 @@
-"""Lets a model that builds its decoder's masks, as multimodal ones do, leave that to the decoder."""
+"""Lets a model that builds its decoder's masks, as multimodal ones do, leave that to it."""
 
 import ast
 import copy
@@ -29,8 +29,9 @@ class DeferredMasks(NamedTuple):
 
 
 def _functions(config: Any) -> dict[str, Any]:
-    from transformers.masking_utils import LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING as by_type
+    from transformers.masking_utils import LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING
 
+    by_type = LAYER_PATTERN_TO_MASK_FUNCTION_MAPPING
     return {layer_type: by_type.get(layer_type) for layer_type in config.layer_types}
 
 

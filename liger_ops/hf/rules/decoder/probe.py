@@ -126,19 +126,22 @@ class _DecoderTwin:
             if edits := plan.edits():
                 set_class(twin, patched_class(plan.stock), edits=edits)
 
-    def run(self, call: DecoderCall | None = None, row: int | None = None) -> list[Tensor]:
+    def run(
+        self, call: DecoderCall | None = None, row: int | None = None, records: bool = True
+    ) -> list[Tensor]:
         """The outputs at real tokens, last hidden state first, and the embeddings' gradient.
 
-        With `row`, it runs that row alone, and with no mask if it is full.
+        With `row`, it runs that row alone, and with no mask if it is full. Without `records`, it
+        asks for no hidden states, as a training step does not.
         """
         ids, real = (self.ids, self.real) if row is None else (self.ids[[row]], self.real[[row]])
         options: dict[str, Any] = {} if real.all() else {"attention_mask": real.long()}
         options["use_cache"] = self.use_cache
         options |= {} if call is None else {CALL_KEYWORD: call}
-        flags = ("return_dict", "output_hidden_states", "output_router_logits")
+        options |= dict.fromkeys(("output_hidden_states", "output_router_logits"), records)
         self.mode = TwinMode()
         with self.mode:
-            outputs = self.decoder(input_ids=ids, **options, **dict.fromkeys(flags, True))
+            outputs = self.decoder(input_ids=ids, return_dict=True, **options)
             if call is not None:
                 outputs = call.restore_outputs(outputs, zero_last_state=False)
         results = []
@@ -157,12 +160,10 @@ class _DecoderTwin:
         (gradient,) = torch.autograd.grad(last_state, self.mode.embeddings[0], upstream)
         return [*results, gradient]
 
-    def attempt(
-        self, call: DecoderCall | None = None, row: int | None = None
-    ) -> list[Tensor] | None:
+    def attempt(self, call: DecoderCall | None = None, **options: Any) -> list[Tensor] | None:
         """As `run`, but None if the decoder raises."""
         try:
-            return self.run(call, row)
+            return self.run(call, **options)
         except Exception:
             return None
 
@@ -242,8 +243,11 @@ def _probe_twin(
         padded = DecoderCall(permissions._replace(has_target=twin.real[:1]))
         edited = twin.attempt(padded)
     calls = twin.attention_calls()
+    # Gemma 4 reads its masks only if it records nothing.
+    unrecorded = twin.attempt(DecoderCall(padded.permissions), records=False)
+    is_same = probe.same_results(unrecorded and unrecorded[:1], stock[:1])
     why_not_causal_path = None if is_causal else "its attention is not causal"
-    if not (calls and probe.same_results(edited, stock)):
+    if not (calls and is_same and probe.same_results(edited, stock)):
         reason = "its layers do more with the mask than pass it to an attention function"
         return Verdict(why_not_causal_path, reason, reason, masks, is_causal=is_causal)
     if any(_is_causal(call) != is_causal for call in calls):
