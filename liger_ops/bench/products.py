@@ -1,5 +1,6 @@
 """Times implementations of one case beside the matrix products that none of them can do without."""
 
+from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from statistics import median
 from typing import Any
@@ -41,10 +42,11 @@ def beside_products(
         except Exception as error:
             timings[name] = {"failed": describe(error)}
     works[PRODUCTS] = products
-    # They take turns, because a card's clock follows its temperature.
-    rounds = [
-        {n: probe.device_us(w, _HOST_US) for n, w in works.items()} for _ in range(ROUNDS + 1)
-    ]
+    # They take turns, and each round starts with another, since a card's clock follows its heat.
+    turns, rounds = deque(works), []
+    for _ in range(ROUNDS + 1):
+        rounds.append({name: probe.device_us(works[name], _HOST_US) for name in turns})
+        turns.rotate()
     times = {name: median(each[name] for each in rounds[1:]) for name in works}
     for name in works.keys() - {PRODUCTS}:
         timings[name]["us"] = times[name]
