@@ -16,6 +16,7 @@ from .experts_math import Gate, activate
 # SiLU, and GELU under each value of its `approximate` argument.
 ACTIVATIONS = ("silu", "tanh", "none")
 AXES = Axes({"gate": ELEMENTS, "up": ELEMENTS}, results=("gate",))
+RELU_SQUARED = Gate("relu_squared", gated=False)
 
 
 def check(gate: Tensor, up: Tensor) -> None:
@@ -101,7 +102,7 @@ clamped_swiglu_backward = define_backward(clamped_swiglu, wrt=("gate_up",), resu
 
 
 def relu_squared_reference(x: Tensor) -> Tensor:
-    return activate(x, Gate("relu_squared", gated=False))
+    return activate(x, RELU_SQUARED)
 
 
 relu_squared = Op(

@@ -1,5 +1,6 @@
 """Kernels of swiglu, geglu, clamped_swiglu and relu_squared."""
 
+from functools import cache
 from typing import Any
 
 import triton.language as tl
@@ -8,18 +9,12 @@ from torch import Tensor
 import torch_library_defs as defs
 from torch_library_defs.core.gradients import Gradients
 from torch_library_defs.core.precision import compute_dtype
-from torch_library_defs.gated import clamped_gate
+from torch_library_defs.experts_math import Gate
 
 from ..backend import kernel_for
-from ..devices import profile_of
-from .activation_math import (
-    activate,
-    gate_factor,
-    load_halves,
-    operands_of,
-    store_halves,
-    value_and_slope,
-)
+from ..devices import DeviceProfile, profile_of
+from .activation_math import activate, gate_factor, load_halves, operands_of, store_halves
+from .runtime import buffered
 from .runtime.elementwise import launch_elementwise, plan_blocks
 from .runtime.launch import TRITON_DTYPES, kernel
 from .runtime.rows import (
@@ -31,7 +26,9 @@ from .runtime.rows import (
     locate_block,
     store_block,
 )
-from .runtime.tiling import VECTOR_BYTES, Tiling
+from .runtime.tiling import VECTOR_BYTES, Tiling, snug_piece
+
+LIVE_VALUES = 12
 
 
 @kernel
@@ -86,39 +83,9 @@ def backward(
 
 
 @kernel
-def _relu_squared(
+def _of_one_tensor(
     OUT: tl.tuple,
     X: tl.tuple,
-    GRAD: tl.tuple,
-    n_rows: tl.tensor,
-    T: tl.constexpr,
-    ACC: tl.constexpr,
-) -> None:
-    """OUT is the result, or with GRAD the gradient of X."""
-    for tile in range(tl.program_id(0), block_count(n_rows, T), tl.num_programs(0)):
-        block = locate_block(tile, n_rows, T)
-        value, slope = value_and_slope(load_block(X, block, T, ACC), "relu_squared")
-        if GRAD is not None:
-            # As in eager, a gradient that is not finite stops where the slope is 0.
-            value = tl.where(slope == 0, 0.0, load_block(GRAD, block, T, ACC) * slope)
-        store_block(OUT, block, value, T)
-
-
-@kernel_for(defs.gated.relu_squared)
-def relu_squared(result: Tensor, x: Tensor) -> None:
-    launch_elementwise(_relu_squared, (result,), (x,), extra=(None,))
-
-
-@kernel_for(defs.gated.relu_squared_backward)
-def relu_squared_backward(results: Gradients, grad: Tensor, needs: int, x: Tensor) -> None:
-    if results[0] is not None:
-        launch_elementwise(_relu_squared, results, (x, grad))
-
-
-@kernel
-def _clamped(
-    OUT: tl.tuple,
-    GATE_UP: tl.tuple,
     GRAD: tl.tuple,
     alpha: tl.tensor,
     limit: tl.tensor,
@@ -128,45 +95,63 @@ def _clamped(
     G: tl.constexpr,
     ACC: tl.constexpr,
 ) -> None:
-    """OUT is the result, or with GRAD the gradient of GATE_UP."""
+    """X holds the gates and any ups. OUT is the result, or with GRAD the gradient of X."""
     for tile in range(tl.program_id(0), block_count(n_rows, T), tl.num_programs(0)):
         block = locate_block(tile, n_rows, T)
-        gate, up = load_halves(GATE_UP, block, T, G, ACC)
+        gate, up = load_halves(X, block, T, G, ACC)
         value, along_gate, along_up = activate(gate, up, alpha, limit, up_offset, G)
         if GRAD is None:
             store_block(OUT, block, value, T)
         else:
             grad = load_block(GRAD, block, T, ACC)
-            store_halves(OUT, block, grad * along_gate, grad * along_up, T, G)
+            # As after a ReLU or a clamp in eager, even an infinite gradient stops at a slope of 0.
+            grad_gate = tl.where(along_gate == 0, 0.0, grad * along_gate)
+            grad_up = tl.where(along_up == 0, 0.0, grad * along_up)
+            store_halves(OUT, block, grad_gate, grad_up, T, G)
 
 
-def _plan_clamped(gate_up: Tensor, is_flat: bool) -> Tiling:
-    width, itemsize = gate_up.shape[-1] // 2, gate_up.itemsize
-    if is_flat:
-        # With one vector to a row, each thread stores the results of the pairs that it loaded.
-        pairs = VECTOR_BYTES // (2 * itemsize)
-        width = pairs if gate_up.numel() % (2 * pairs) == 0 else 1
-    return plan_blocks(profile_of(gate_up.device), width, itemsize, vectors=1)
+@cache
+def plan(profile: DeviceProfile, width: int, itemsize: int) -> Tiling:
+    """For the kernel above, which is fastest with one vector of results to a thread."""
+    if profile.buffer_bytes:
+        piece = snug_piece(width, buffered.widest_piece(profile, LIVE_VALUES))
+        return buffered.tile(profile, LIVE_VALUES, width, piece, piece)
+    return plan_blocks(profile, width, itemsize, vectors=1)
 
 
-def _launch_clamped(out: Tensor, gate_up: Tensor, grad: Tensor | None, *options: Any) -> None:
-    if gate_up.numel() == 0:
+def _launch(out: Tensor | None, x: Tensor, grad: Tensor | None, gate: Gate) -> None:
+    if out is None or x.numel() == 0:
         return
-    operands = as_rows(out), as_rows(gate_up), as_rows(grad)
-    numbers, form = operands_of(clamped_gate(*options))
-    T = _plan_clamped(gate_up, form.interleaved and all_contiguous(*operands))
-    rows, wide = gate_up.numel() // (2 * T.width), TRITON_DTYPES[compute_dtype(gate_up, grad)]
-    _clamped(gate_up.device, block_tiles(rows, T), (*operands, *numbers, rows), T, form, wide)
+    operands, parts = (as_rows(out), as_rows(x), as_rows(grad)), 1 + gate.gated
+    if (gate.interleaved or not gate.gated) and all_contiguous(*operands):
+        # With one vector of x to a row, a thread stores the results of the pairs that it loaded.
+        per_vector = VECTOR_BYTES // (parts * x.itemsize)
+        width = per_vector if x.numel() % (parts * per_vector) == 0 else 1
+    else:
+        width = x.shape[-1] // parts
+    T = plan(profile_of(x.device), width, x.itemsize)
+    rows, (numbers, form) = x.numel() // (parts * width), operands_of(gate)
+    wide = TRITON_DTYPES[compute_dtype(x, grad)]
+    _of_one_tensor(x.device, block_tiles(rows, T), (*operands, *numbers, rows), T, form, wide)
 
 
 @kernel_for(defs.gated.clamped_swiglu)
 def clamped_swiglu(result: Tensor, gate_up: Tensor, *options: Any) -> None:
-    _launch_clamped(result, gate_up, None, *options)
+    _launch(result, gate_up, None, defs.gated.clamped_gate(*options))
 
 
 @kernel_for(defs.gated.clamped_swiglu_backward)
 def clamped_swiglu_backward(
     results: Gradients, grad: Tensor, needs: int, gate_up: Tensor, *options: Any
 ) -> None:
-    if results[0] is not None:
-        _launch_clamped(results[0], gate_up, grad, *options)
+    _launch(results[0], gate_up, grad, defs.gated.clamped_gate(*options))
+
+
+@kernel_for(defs.gated.relu_squared)
+def relu_squared(result: Tensor, x: Tensor) -> None:
+    _launch(result, x, None, defs.gated.RELU_SQUARED)
+
+
+@kernel_for(defs.gated.relu_squared_backward)
+def relu_squared_backward(results: Gradients, grad: Tensor, needs: int, x: Tensor) -> None:
+    _launch(results[0], x, grad, defs.gated.RELU_SQUARED)

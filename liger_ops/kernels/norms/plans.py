@@ -130,7 +130,9 @@ def gated_forward(profile: DeviceProfile, width: int, itemsize: int) -> Tiling:
     if row_bytes > 32768:
         piece, warps = 16384 // itemsize, warps_for(1024, profile)
         return Tiling(profile, width, piece, 1, warps, programs_per_core=1, stream=True)
-    return _whole_rows(profile, width, itemsize, _threads_for(row_bytes, 4), 128, 2)
+    # Padding costs more than long threads do: 5120 as 3 x 2048 takes 23% longer than as 5 x 1024.
+    per_row = max(min(_threads_for(row_bytes, 2), 128), _threads_for(row_bytes, 7))
+    return _whole_rows(profile, width, itemsize, per_row, 64)
 
 
 @cache

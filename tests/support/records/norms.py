@@ -182,8 +182,8 @@ GATED_RMS_NORM = OpRecord(
     ),
     ahead_of_time=(dict(width=8192, gate_first=True), dict(width=20000, groups=2)),
     full_tiles=tuple(
-        dict(options, gate_first=first, groups=2)
-        for options in FULL_TILES
+        dict(width=width, gate_first=first, groups=2)
+        for width in (1024, 20000)
         for first in (False, True)
     ),
 )
