@@ -173,8 +173,16 @@ def test_skip_logits_needs_labels():
         pair("llama")[1](batch()["input_ids"], skip_logits=True)
 
 
+class Penalised(transformers.LlamaForCausalLM):
+    def forward(self, input_ids, labels=None):
+        logits = self.lm_head(self.model(input_ids).last_hidden_state)
+        return CausalLMOutput(self.loss_function(logits, labels, VOCAB) + logits.square().mean())
+
+
 def test_skip_logits_warns_if_the_head_was_left():
-    stock, patched = pair("bert")
+    stock, patched = (Penalised(transformers.LlamaConfig(**DECODER)) for _ in range(2))
+    patched.load_state_dict(stock.state_dict())
+    liger_ops.patch(patched)
     with pytest.warns(UserWarning, match="skip_logits needs a fused head"):
         actual = patched(**batch(), skip_logits=True)
     torch.testing.assert_close(actual.loss, stock(**batch()).loss)

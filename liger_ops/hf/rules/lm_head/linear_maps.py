@@ -1,8 +1,9 @@
 """The modules that compute `F.linear(x, weight, bias)`, and how to get at their operands.
 
-They are `nn.Linear` and peft's wrappers of it. `run(module, x, loss)` returns
-`loss(x, weight, bias)` in place of the module's result. The loss runs inside the module's call,
-because FSDP, ZeRO-3 and accelerate have the weight in place only then.
+They are `nn.Linear`, peft's wrappers of it, and larger heads that end in one, for which `front`
+gives x. `run(module, x, loss)` returns `loss(x, weight, bias)` in place of the module's result. The
+loss runs inside the module's call, because FSDP, ZeRO-3 and accelerate have the weight in place
+only then.
 """
 
 import sys
@@ -14,10 +15,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_library_defs.core.sharded import is_sharded
-from torch_library_defs.core.torch_internals import constant_while_tracing, own_parameter, wrapped
+from torch_library_defs.core.torch_internals import (
+    constant_while_tracing,
+    own_parameter,
+    unwrapped,
+    wrapped,
+)
 
 from ...engine import bindings, class_swap, fallback, guards
+from ...engine.source import Method
 from ..lora.layers import active_names
+from . import larger_heads
 
 Loss = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
@@ -25,6 +33,16 @@ Loss = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 TAKES_LOSS = "_liger_takes_loss"
 # Matrix products are fastest on rows whose length is a multiple of this.
 _ALIGNMENT = 64
+
+
+class Product:
+    """Stands for a head that a `forward` writes as `F.linear(x, weight, bias)`."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        self.weight, self.bias = weight, bias
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
 
 
 def _linear(module: Any, x: Tensor, loss: Loss) -> Tensor:
@@ -82,6 +100,28 @@ def _lora_parts(module: Any) -> list[nn.Module]:
     return [module.base_layer, *ups]
 
 
+def _ending(module: Any) -> Any:
+    return larger_heads.ending_of(type(module))
+
+
+def _last_child(module: Any) -> list[nn.Module]:
+    return [larger_heads.follow(module, _ending(module)[0])]
+
+
+def _larger_head(module: Any, x: Tensor, loss: Loss) -> Tensor:
+    child, bias_names, _ = _ending(module)
+
+    def with_bias(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        added = larger_heads.follow(module, bias_names).to(weight.device).expand(weight.shape[0])
+        return loss(x, weight, (added if bias is None else bias + added).to(weight.dtype))
+
+    return run(larger_heads.follow(module, child), x, with_bias if bias_names else loss)
+
+
+def _last_item(module: Any) -> list[Any]:
+    return list(module)[-1:] or [None]
+
+
 class _Kind(NamedTuple):
     # The class, named by its module so that peft need not be imported.
     home: str
@@ -94,9 +134,14 @@ class _Kind(NamedTuple):
 
 _LINEAR = _Kind("torch.nn", "Linear", lambda module: [], _linear)
 _LORA = _Kind("peft.tuners.lora.layer", "Linear", _lora_parts, _lora)
+_SEQUENTIAL = _Kind("torch.nn", "Sequential", _last_item)
+# Any class whose source shows it to be one.
+_LARGER = _Kind("", "", _last_child, _larger_head)
 _KINDS = (
+    _LARGER,
     _LINEAR,
     _LORA,
+    _SEQUENTIAL,
     _Kind("peft.utils.other", "ModulesToSaveWrapper", _active_copy),
     _Kind("peft.utils.other", "TrainableTokensWrapper", lambda module: [module.token_adapter]),
     _Kind(
@@ -126,16 +171,27 @@ def _recognise(cls: type) -> tuple[int, str]:
                 return -1, bindings.replaced(*code.foreign[0])
             _recognised[stock] = index, code.key
             return _recognised[stock]
+    if larger_heads.ending_of(stock) is not None:
+        # Only the last step of its `forward` is bypassed, and the class swap watches over that.
+        return _KINDS.index(_LARGER), bindings.reach().key
     return -1, f"its head is a {stock.__module__}.{stock.__name__}; use an nn.Linear"
+
+
+def _kind(module: Any) -> _Kind | None:
+    index = _recognise(type(module))[0] if isinstance(module, nn.Module) else -1
+    return None if index < 0 else _KINDS[index]
 
 
 def taking_loss(without_loss: Callable[..., Any]) -> Callable[..., Any]:
     """The `forward` of a module in an lm_head."""
 
     def forward(self: nn.Module, *args: Any, liger_loss: Loss | None = None, **kwargs: Any) -> Any:
-        if liger_loss is None:
-            return without_loss(self, *args, **kwargs)
-        return _forward(self, args[0], liger_loss)
+        if liger_loss is not None:
+            return _forward(self, args[0], liger_loss)
+        if larger_heads.FRONT_KEYWORD in kwargs and _kind(self) is not _LARGER:
+            del kwargs[larger_heads.FRONT_KEYWORD]
+            return _front(self, *args, **kwargs)
+        return without_loss(self, *args, **kwargs)
 
     return forward
 
@@ -143,7 +199,12 @@ def taking_loss(without_loss: Callable[..., Any]) -> Callable[..., Any]:
 def _adopt(module: nn.Module) -> None:
     """Patches a module that joined the lm_head after `patch`, as by resizing or by peft."""
     stock = class_swap.stock_class(module)
-    members = {"forward": taking_loss(stock.forward), TAKES_LOSS: True}
+    forward = stock.forward
+    if _kind(module) is _LARGER:
+        method = Method(forward, module)
+        larger_heads.add_front(method, front)
+        forward = method.build()
+    members = {"forward": taking_loss(forward), TAKES_LOSS: True}
     edits = class_swap.shared_edits(stock, TAKES_LOSS, lambda: members)
     state = class_swap.state(is_in_lm_head=True)
     class_swap.set_class(module, class_swap.patched_class(stock), state, edits)
@@ -151,6 +212,10 @@ def _adopt(module: nn.Module) -> None:
 
 def why_not_linear(module: Any, is_patched: bool, is_wrapped: bool = False) -> str:
     """Why `run` cannot stand in for the module. `is_patched` is False while `patch` still plans."""
+    if isinstance(module, Product):
+        index, found = _recognise(nn.Linear)
+        reason = found if index < 0 else bindings.changed(found)
+        return reason or fallback.unsupported(module.weight, module.bias)
     if not isinstance(module, nn.Module):
         return f"its head is a {type(module).__name__}; use an nn.Linear"
     if not guards.only_hooked_by(module, guards.PLACING_HOOKS):
@@ -167,10 +232,14 @@ def why_not_linear(module: Any, is_patched: bool, is_wrapped: bool = False) -> s
         return "its head has a variant of LoRA, such as DoRA; leave it out of target_modules"
     if not (guards.plain_floats(weight) or is_sharded(weight)):
         return f"its head's weight is a {type(weight).__name__} of {weight.dtype}; use plain floats"
-    must_be_called = is_wrapped or not guards.can_bypass(module)
+    if kind is _LARGER and (names := _ending(module)[1]):
+        bias = larger_heads.follow(module, names)
+        if not isinstance(bias, Tensor) or bias.dim() != 1:
+            return "its head adds something other than a bias to the logits; pass loss_head=False"
+    must_be_called = is_wrapped or kind is _LARGER or not guards.can_bypass(module)
     if is_patched and must_be_called and not class_swap.member(module, TAKES_LOSS):
         if guards.compiling():
-            return "its head was replaced and then sharded; call patch again before compiling"
+            return "its head has been replaced; call patch again before compiling"
         _adopt(module)
     for part in kind.parts(module):
         if reason := why_not_linear(part, is_patched):
@@ -182,10 +251,45 @@ def modules_of(module: Any) -> list[nn.Module]:
     """The modules of a kind that we know, among this one and its parts."""
     if (inner := wrapped(module)) is not None:
         return modules_of(inner)
-    index, _ = _recognise(type(module))
-    if index < 0:
+    kind = _kind(module)
+    parts = [modules_of(part) for part in kind.parts(module)] if kind else [[]]
+    if (kind is _LARGER or kind is _SEQUENTIAL) and not all(parts):
         return []
-    return [module, *(found for part in _KINDS[index].parts(module) for found in modules_of(part))]
+    return [module, *(found for part in parts for found in part)] if kind else []
+
+
+def _chain(module: Any) -> list[tuple[Any, _Kind | None]]:
+    """The module, its first part, that one's first part and so on, each with its kind."""
+    module = unwrapped(module) if isinstance(module, nn.Module) else module
+    kind = _kind(module)
+    parts = [] if kind is None else kind.parts(module)
+    return [(module, kind), *(_chain(parts[0]) if parts else [])]
+
+
+def has_front(module: Any) -> bool:
+    """Whether it is or wraps a larger head."""
+    return any([kind is _LARGER or kind is _SEQUENTIAL for _, kind in _chain(module)])  # noqa: C419
+
+
+def is_linear_layer(module: Any) -> bool:
+    """Whether it is one linear layer, be it quantised or wrapped."""
+    return not has_front(module) and LinearMap(module).is_known()
+
+
+def _front(module: Any, *args: Any, **kwargs: Any) -> Tensor:
+    kind = _KINDS[_recognise(type(module))[0]]
+    for step in list(module)[:-1] if kind is _SEQUENTIAL else []:
+        args, kwargs = (step(*args, **kwargs),), {}
+    return front(kind.parts(module)[0], *args, **kwargs)
+
+
+def front(module: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Runs a head up to its last linear map, and returns the input of that."""
+    if not has_front(module):
+        return args[0]
+    if wrapped(module) is None and _kind(module) is not _LARGER and guards.can_bypass(module):
+        return _front(module, *args, **kwargs)
+    return module(*args, **kwargs, **{larger_heads.FRONT_KEYWORD: True})
 
 
 def _forward(module: nn.Module, x: Tensor, loss: Loss) -> Tensor:
@@ -195,8 +299,39 @@ def _forward(module: nn.Module, x: Tensor, loss: Loss) -> Tensor:
     return kind.forward(module, x, loss)
 
 
-def run(module: nn.Module, x: Tensor, loss: Loss) -> Tensor:
+def run(module: Any, x: Tensor, loss: Loss) -> Tensor:
     """For a module against which `why_not_linear` has nothing."""
+    if isinstance(module, Product):
+        return _linear(module, x, loss)
     if wrapped(module) is None and guards.can_bypass(module):
         return _forward(module, x, loss)
     return module(x, liger_loss=loss)
+
+
+class LinearMap:
+    """A head from its last linear map on, and what can be told of its result without running it."""
+
+    def __init__(self, module: Any) -> None:
+        self.module, self._chain = module, _chain(module)
+        self._linear = self._chain[-1][0]
+
+    def is_known(self) -> bool:
+        return isinstance(self._linear, (nn.Linear, Product))
+
+    def run(self, x: Tensor, loss: Loss) -> Tensor:
+        return run(self.module, x, loss)
+
+    def classes(self) -> int:
+        weight = getattr(self._linear, "weight", None)
+        # Between calls, FSDP1 and ZeRO-3 leave a flat weight or none.
+        is_whole = weight is not None and weight.dim() == 2
+        return weight.shape[0] if weight is not None and is_whole else self._linear.out_features
+
+    def device(self, x: Tensor) -> torch.device:
+        weight = getattr(self._linear, "weight", None)
+        # An offloaded weight comes to the input, whereas the input goes to one on another GPU.
+        is_in_place = weight is not None and weight.device.type == x.device.type
+        return weight.device if weight is not None and is_in_place else x.device
+
+    def upcasts(self) -> bool:
+        return any([kind is _LARGER and _ending(part)[2] for part, kind in self._chain])  # noqa: C419

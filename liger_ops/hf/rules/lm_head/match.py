@@ -1,19 +1,22 @@
 """Plans the edits of a model that has an lm_head, and reports whether the head is fused."""
 
 import ast
-import copy
 import inspect
+from typing import Any
 
 from torch import nn
 
 from ...engine.class_swap import stock_class
 from ...engine.plan import Plan
 from ...engine.source import Method, load
-from . import linear_maps, runtime
-from .logits_path import LogitsPath, find_logits_path
+from . import conditions, larger_heads, linear_maps, runtime
+from .edit import edit_model
+from .logits_path import READS_LOGITS, LogitsPath, find_logits_paths
+from .patterns import Head
 
-# The notes that hold the lm_head which a model's edits lead to, and whether it is fused now.
-_LM_HEAD, _IS_FUSED = "lm_head", "is fused"
+# The notes that hold the heads which a model's edits lead to, and whether one is fused now.
+_LM_HEADS, _IS_FUSED = "lm_heads", "is fused"
+_NO_FORWARD = "it has no forward"
 _SKIP_LOGITS = "skip_logits"
 
 
@@ -41,41 +44,60 @@ def _takes_skip_logits(method: Method) -> bool:
     return _SKIP_LOGITS in method.function.__code__.co_varnames
 
 
-def wish(plan: Plan, method: Method) -> ast.expr:
+def _is_from_transformers(plan: Plan) -> bool:
+    return any(base.__module__.startswith("transformers.") for base in plan.stock.__mro__)
+
+
+def resolve_head(method: Method, head: Head) -> Any:
+    if head.callee is None:
+        return linear_maps.Product(*map(method.resolve, head.operands))
+    return method.resolve(head.callee)
+
+
+def _may_drop_logits(plan: Plan, method: Method, path: LogitsPath) -> bool:
+    """Whether they are a transformers language model's, which trainers do not read."""
+    if path.is_token_loss:
+        return True
+    head = resolve_head(method, path.head)
+    if not (_is_from_transformers(plan) and has_lm_head(plan) and isinstance(head, nn.Module)):
+        return False
+    return plan.stock.get_output_embeddings(plan.module) in head.modules()
+
+
+def _keeps_logits(plan: Plan, method: Method, path: LogitsPath) -> bool:
+    return plan.options["keep_logits"] or not _may_drop_logits(plan, method, path)
+
+
+def find_paths(plan: Plan, method: Method) -> list[LogitsPath | str]:
+    """`find_logits_paths`, less transformers' classifiers, whose logits are small and wanted."""
+    paths = [
+        path
+        for path in find_logits_paths(method)
+        if isinstance(path, str)
+        or _may_drop_logits(plan, method, path)
+        or not (path.returned and _is_from_transformers(plan))
+    ]
+    return paths or ["its loss is not over the logits of its output embeddings"]
+
+
+def wish(plan: Plan, method: Method, path: LogitsPath, returns_logits: ast.expr) -> ast.expr:
     """An expression for whether the caller wants the loss without the logits."""
     # A model that has an argument of this name gives it a meaning of its own.
     skip_logits = ast.Constant(None) if _takes_skip_logits(method) else load(_SKIP_LOGITS)
-    keep_logits = ast.Constant(plan.options["keep_logits"])
-    return method.call(runtime.skips_logits, load(method.self_name), keep_logits, skip_logits)
+    keeps_logits = ast.Constant(_keeps_logits(plan, method, path))
+    model = load(method.self_name)
+    return method.call(runtime.skips_logits, model, keeps_logits, returns_logits, skip_logits)
 
 
-def _edit(plan: Plan, method: Method, path: LogitsPath, is_listed: bool) -> None:
-    skip_logits: ast.expr = ast.Constant(None)
-    if not _takes_skip_logits(method):
-        method.add_parameter(_SKIP_LOGITS)
-        plan.add_marker(runtime.TAKES_SKIP_LOGITS)
-        skip_logits = load(_SKIP_LOGITS)
-    call, listed = path.loss_call, ast.Constant(is_listed)
-    operands = (listed, call.func, *call.args)
-    method.replace(call, method.call(runtime.call_loss, *operands, keywords=call.keywords))
-    for node, helper, logits, factors in path.transforms:
-        value: ast.AST = method.call(helper, logits, *factors)
-        if isinstance(node, ast.AugAssign) and isinstance(value, ast.expr):
-            value = ast.Assign([node.target], value)
-        method.replace(node, value)
-    call = path.lm_head_call
-    lm_head = method.call(
-        runtime.call_lm_head,
-        *(load(method.self_name), call.func, *call.args, copy.deepcopy(path.loss_condition)),
-        *(ast.Constant(plan.options["keep_logits"]), skip_logits, listed),
-    )
-    method.replace(call, lm_head)
-    for name in path.returned:
-        method.replace(name, method.call(runtime.logits_to_return, name))
+def _add_skip_logits(plan: Plan, method: Method) -> ast.expr:
+    if _takes_skip_logits(method):
+        return ast.Constant(None)
+    method.add_parameter(_SKIP_LOGITS)
+    plan.add_marker(runtime.TAKES_SKIP_LOGITS)
+    return load(_SKIP_LOGITS)
 
 
-def _leave(plan: Plan, reason: str) -> None:
-    plan.report_left("loss_head", reason)
+def _let_take_skip_logits(plan: Plan) -> None:
     inner = (module for module in plan.module.modules() if module is not plan.module)
     parameters = inspect.signature(plan.stock.forward).parameters
     # An outer model may hand the argument on to one whose head is fused.
@@ -83,24 +105,51 @@ def _leave(plan: Plan, reason: str) -> None:
         plan.wrap_forward(runtime.wrap_unfused_model)
 
 
+def _report_replaced(plan: Plan, method: Method, path: LogitsPath) -> None:
+    unbuilt = [*path.reads_logits, *path.returns_logits]
+    if conditions.is_avoidable(method, unbuilt, path.computes_loss):
+        detail = "fused_linear_cross_entropy"
+    elif plan.options["keep_logits"]:
+        detail = "cross_entropy, on the logits that keep_logits asks for"
+    elif _may_drop_logits(plan, method, path):
+        detail = "fused_linear_cross_entropy in training mode"
+    else:
+        detail = "cross_entropy, on the logits that it returns; skip_logits=True fuses the head"
+    if detail.startswith("fused"):
+        plan.notes[_IS_FUSED] = True
+    plan.report_replaced("loss_head", detail)
+
+
+def _plan_head(plan: Plan, method: Method, path: LogitsPath) -> runtime.HeadSite | None:
+    """Reports one head. Its edits are made even if something is in the way, which may go later."""
+    lm_head = resolve_head(method, path.head)
+    is_expected = path.is_token_loss or _makes_logits(plan)
+    if not (is_expected or path.head.callee is None or linear_maps.modules_of(lm_head)):
+        return None
+    plan.notes.setdefault(_LM_HEADS, []).append(lm_head)
+    reason = runtime.why_not_fused(plan.module, lm_head, path.is_token_loss, is_patched=False)
+    if not conditions.is_avoidable(method, path.reads_logits, path.computes_loss):
+        reason = READS_LOGITS
+    if not reason:
+        _report_replaced(plan, method, path)
+    elif is_expected:
+        plan.report_left("loss_head", reason)
+    return runtime.HeadSite(not reason, _keeps_logits(plan, method, path), path.is_token_loss)
+
+
 def add_to(plan: Plan) -> None:
     method = plan.method("forward")
-    path = find_logits_path(method) if method else plan.why_unreadable or "it has no forward"
-    if method is None or isinstance(path, str):
-        if _makes_logits(plan):
-            _leave(plan, str(path))
-        return
-    lm_head = plan.notes[_LM_HEAD] = method.resolve(path.lm_head_call.func)
-    # The edits are made even if something is in the way now, since it may be gone later.
-    reason = runtime.why_not_fused(plan.module, lm_head, is_patched=False)
-    _edit(plan, method, path, is_listed=not reason)
-    if reason:
-        plan.report_left("loss_head", reason)
-    elif plan.options["keep_logits"]:
-        plan.report_replaced("loss_head", "cross_entropy, on the logits that keep_logits asks for")
-    else:
-        plan.notes[_IS_FUSED] = True
-        plan.report_replaced("loss_head", "fused_linear_cross_entropy in training mode")
+    sites = []
+    for path in find_paths(plan, method) if method else [plan.why_unreadable or _NO_FORWARD]:
+        if method is None or isinstance(path, str):
+            if _makes_logits(plan):
+                plan.report_left("loss_head", str(path))
+        elif site := _plan_head(plan, method, path):
+            sites.append((path, site))
+    if method is not None and sites:
+        edit_model(method, sites, _add_skip_logits(plan, method))
+    elif _makes_logits(plan):
+        _let_take_skip_logits(plan)
 
 
 def is_fused(plan: Plan) -> bool:
@@ -110,9 +159,14 @@ def is_fused(plan: Plan) -> bool:
 
 def modules_of_lm_head(plan: Plan) -> list[nn.Module]:
     """The modules that may have to run the loss of this plan's model inside their `forward`."""
-    return linear_maps.modules_of(plan.notes[_LM_HEAD]) if _LM_HEAD in plan.notes else []
+    heads = (head for head in plan.notes.get(_LM_HEADS, ()) if isinstance(head, nn.Module))
+    return [module for head in heads for module in linear_maps.modules_of(head)]
 
 
 def add_to_lm_head(plan: Plan) -> None:
+    if larger_heads.ending_of(plan.stock) is not None:
+        method = plan.method("forward")
+        if method is None or not larger_heads.add_front(method, linear_maps.front):
+            return
     plan.wrap_forward(linear_maps.taking_loss)
     plan.add_marker(linear_maps.TAKES_LOSS)

@@ -1,117 +1,105 @@
-"""Carries the logits from the lm_head to `self.loss_function` without building them.
+"""Carries the logits from the head to the loss without building them.
 
-The edited `forward` calls these functions in place of the lm_head, of each operation on its result,
-and of the loss function. Each takes real logits too, and then does what the stock code does.
-`is_listed` says that the report has the head as replaced, so that the stock code earns a warning.
+The edited `forward` calls these functions in place of the head and of the loss. Each does what the
+stock code does if the logits are needed. `is_listed` says that the report has the head as replaced,
+so that the stock code earns a warning.
 """
 
 import functools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from liger_ops import functional
+from torch_library_defs.core.precision import product_dtype
 from torch_library_defs.core.sharded import is_sharded
 from torch_library_defs.losses.linear import DEFAULT_MEMORY_BUDGET
 
 from ...engine import fallback, guards
-from . import linear_maps, token_loss
+from . import linear_maps, token_loss, torch_loss
+from .lazy_logits import LOGITS_KEYWORDS, LazyLogits
 from .token_loss import LossArguments
 
 # The marker of a model whose edited `forward` has gained that argument.
 TAKES_SKIP_LOGITS = "_liger_takes_skip_logits"
+READS_LOGITS = "its forward reads the logits for more than the loss; switch that branch off"
 _IN_EVALUATION = "is trained in evaluation mode; call its train()"
 _NO_LABELS = "is trained without labels; give it them and use its loss, or patch with keep_logits"
 
 
-class LazyLogits(NamedTuple):
-    """`scale * lm_head(x)`, or `softcap * tanh(scale * lm_head(x))` once `softcap` is set."""
+class HeadSite(NamedTuple):
+    """What is known of a call of a head when the model is patched."""
 
-    lm_head: nn.Module
-    x: Tensor
-    scale: float = 1.0
-    softcap: float | None = None
-
-    def finish(self, product: Tensor) -> Tensor:
-        logits = product * self.scale
-        return logits if self.softcap is None else torch.tanh(logits) * self.softcap
-
-    def build(self, reason: str) -> Tensor:
-        fallback.warn("loss_head", reason)
-        return self.finish(self.lm_head(self.x))
+    is_listed: bool
+    # Whether logits that the model returns stay in training too.
+    keeps_logits: bool
+    is_token_loss: bool
 
 
-def skips_logits(model: nn.Module, keep_logits: bool, skip_logits: Any) -> bool:
+def skips_logits(model: nn.Module, keeps_logits: bool, is_returned: Any, skip_logits: Any) -> bool:
     """Whether the caller wants the loss without the logits."""
-    return model.training and not keep_logits if skip_logits is None else bool(skip_logits)
+    if skip_logits is not None:
+        return bool(skip_logits)
+    return not is_returned or (model.training and not keeps_logits)
 
 
-def why_not_fused(model: Any, lm_head: Any, is_patched: bool = True) -> str:
-    return token_loss.why_not_token_loss(model.loss_function) or linear_maps.why_not_linear(
-        lm_head, is_patched
-    )
+def why_not_fused(model: Any, lm_head: Any, is_token_loss: bool, is_patched: bool = True) -> str:
+    if is_token_loss:
+        reason = token_loss.why_not_token_loss(model.loss_function)
+    else:
+        reason = torch_loss.why_not_intact()
+    return reason or linear_maps.why_not_linear(lm_head, is_patched)
 
 
-def _why_not_input(lm_head: Any, x: Any) -> str:
-    is_parallel = is_sharded(x) and isinstance(lm_head, nn.Linear)
+def _why_not_input(lm_head: Any, x: Any, is_token_loss: bool) -> str:
+    is_parallel = is_token_loss and is_sharded(x) and isinstance(lm_head, nn.Linear)
     if is_parallel and guards.sharded_alike((x,), (lm_head.weight, lm_head.bias), 1):
         return ""
     return fallback.unsupported(x)
 
 
+def _lazy_logits(lm_head: Any, x: Tensor) -> LazyLogits:
+    head = linear_maps.LinearMap(lm_head)
+    dtype = torch.float32 if head.upcasts() else product_dtype(x)
+    return LazyLogits(head, x, head.classes(), dtype, head.device(x))
+
+
 def call_lm_head(
     model: nn.Module,
-    lm_head: Any,
-    x: Any,
-    computes_loss: bool,
-    keep_logits: bool,
+    site: HeadSite,
+    computes_loss: Any,
+    returns_logits: Any,
+    reads_logits: Any,
     skip_logits: Any,
-    is_listed: bool,
+    lm_head: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     if skip_logits and not computes_loss:
         raise ValueError("skip_logits=True needs labels, since there would be nothing to return")
-    if computes_loss and skips_logits(model, keep_logits, skip_logits):
-        reason = why_not_fused(model, lm_head) or _why_not_input(lm_head, x)
+    if computes_loss and skips_logits(model, site.keeps_logits, returns_logits, skip_logits):
+        reason = READS_LOGITS if reads_logits else why_not_fused(model, lm_head, site.is_token_loss)
+        if not reason and linear_maps.has_front(lm_head):
+            logits = _lazy_logits(lm_head, linear_maps.front(lm_head, *args, **kwargs))
+            reason = fallback.unsupported(logits.x)
+            return logits.build(reason) if reason else logits
+        if not reason and (kwargs or len(args) != 1):
+            reason = "its head gets more than one argument; pass loss_head=False"
+        reason = reason or _why_not_input(lm_head, args[0], site.is_token_loss)
         if not reason:
-            return LazyLogits(lm_head, x)
-        if is_listed or skip_logits:
+            return _lazy_logits(lm_head, args[0])
+        if site.is_listed or skip_logits:
             fallback.warn("loss_head", reason)
-        return lm_head(x)
-    logits = lm_head(x)
-    if is_listed and skip_logits is None and not keep_logits:
+        return lm_head(*args, **kwargs)
+    logits = lm_head(*args, **kwargs)
+    if site.is_listed and skip_logits is None and not site.keeps_logits:
         reason = _IN_EVALUATION if computes_loss else _NO_LABELS
         fallback.warn_if_trained(logits, "loss_head", f"{type(model).__name__} {reason}")
     return logits
-
-
-def scale_logits(logits: Any, factor: Any, divide: bool) -> Any:
-    if isinstance(logits, LazyLogits):
-        if isinstance(factor, (int, float)) and factor > 0:
-            factor = 1 / factor if divide else factor
-            if logits.softcap is None:
-                return LazyLogits(logits.lm_head, logits.x, logits.scale * factor, None)
-            return LazyLogits(logits.lm_head, logits.x, logits.scale, logits.softcap * factor)
-        logits = logits.build("the logits are scaled by no positive number; pass loss_head=False")
-    return logits / factor if divide else logits * factor
-
-
-def tanh_logits(logits: Any) -> Any:
-    if isinstance(logits, LazyLogits):
-        if logits.softcap is None:
-            return LazyLogits(logits.lm_head, logits.x, logits.scale, 1.0)
-        logits = logits.build("the logits are capped twice; pass loss_head=False")
-    return torch.tanh(logits)
-
-
-def upcast_logits(logits: Any) -> Any:
-    return logits if isinstance(logits, LazyLogits) else logits.float()
-
-
-def logits_to_return(logits: Any) -> Any:
-    return None if isinstance(logits, LazyLogits) else logits
 
 
 def _targets_for(rows: Tensor, targets: Tensor) -> Tensor:
@@ -130,30 +118,32 @@ def _normalised(loss: Any, count: Any) -> Tensor:
     return loss if count is None else loss / count
 
 
+def _options(arguments: LossArguments, rows: Tensor) -> tuple[Any, ...]:
+    """The arguments that both ops take, from the class weights on."""
+    weight = None if arguments.weight is None else arguments.weight.to(rows.device)
+    return weight, arguments.ignore_index, arguments.reduction, arguments.label_smoothing
+
+
 def _loss_of_logits(logits: Tensor, arguments: LossArguments) -> Tensor:
-    targets, ignore_index, count = arguments
-    reduction: Any = "mean" if count is None else "sum"
-    targets = _targets_for(logits, targets)
-    return _normalised(
-        functional.cross_entropy(logits, targets, None, ignore_index, reduction), count
-    )
+    targets = _targets_for(logits, arguments.targets)
+    loss = functional.cross_entropy(logits, targets, *_options(arguments, logits))
+    return _normalised(loss, arguments.num_items_in_batch)
 
 
 def _fused_loss(logits: LazyLogits, arguments: LossArguments) -> Tensor:
-    targets, ignore_index, count = arguments
     softcap, scale, computed = logits.softcap, logits.scale, []
 
     def loss(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        weight, bias = logits.operands(weight, bias)
         if not is_sharded(x) and (reason := fallback.unsupported(weight, bias)):
             fallback.warn("loss_head", reason)
-            return _loss_of_logits(logits.finish(F.linear(x, weight, bias)), arguments)
+            return _loss_of_logits(logits.of_operands(x, weight, bias), arguments)
         total = functional.fused_linear_cross_entropy(
             x,
             weight,
-            _targets_for(x, targets),
+            _targets_for(x, arguments.targets),
             bias,
-            ignore_index=ignore_index,
-            reduction="mean" if count is None else "sum",
+            *_options(arguments, x),
             softcap=softcap,
             # The op divides by the softcap before the tanh, which `scale` has already done.
             logit_scale=scale if softcap is None else scale * softcap,
@@ -161,31 +151,80 @@ def _fused_loss(logits: LazyLogits, arguments: LossArguments) -> Tensor:
             memory_budget=DEFAULT_MEMORY_BUDGET // (1 if weight.requires_grad else 2),
             skip_ignored=True,
         )
-        computed.append(_normalised(total, count))
+        computed.append(_normalised(total, arguments.num_items_in_batch))
         return computed[-1]
 
-    result = linear_maps.run(logits.lm_head, logits.x, loss)
+    result = logits.head.run(logits.rows(), loss)
     if computed and result.dtype != computed[0].dtype:
         # FSDP2's `output_dtype` was meant for the logits, and has rounded the loss.
-        return computed[0].detach() + (result - result.detach())
-    return result
+        result = computed[0].detach() + (result - result.detach())
+    return result.to(logits.device) if logits.is_moved else result
 
 
-def call_loss(is_listed: bool, loss_function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    logits = args[0] if args else kwargs["logits"]
-    arguments = token_loss.bind(loss_function, *args, **kwargs)
+def _in_torch_dtype(loss: Tensor, logits: Any) -> Tensor:
+    """torch's cross entropy has the dtype of its logits, or under autocast at least fp32."""
+    dtype = logits.dtype
+    if torch.is_autocast_enabled(loss.device.type):
+        dtype = torch.promote_types(dtype, torch.float32)
+    return loss.to(dtype)
+
+
+def logits_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0] if args else kwargs.get(LOGITS_KEYWORDS[0], kwargs.get(LOGITS_KEYWORDS[1]))
+
+
+def bind_loss(is_torch: bool, function: Any, /, *args: Any, **kwargs: Any) -> LossArguments | str:
+    """What `function(*args, **kwargs)` is the cross entropy of, or why that is not known."""
+    logits = logits_in(args, kwargs)
+    arguments = (torch_loss if is_torch else token_loss).bind(function, *args, **kwargs)
+    if isinstance(arguments, str) or not isinstance(logits, LazyLogits):
+        return arguments
+    if logits.class_dim != (1 - logits.ndim if is_torch else -1):
+        return "its loss is not over the head's classes; pass loss_head=False"
+    return arguments
+
+
+def call_loss(is_listed: bool, is_torch: bool, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    logits = logits_in(args, kwargs)
+    if is_torch and guards.compiling() and not isinstance(logits, LazyLogits):
+        # Inductor's code needs no copy of the logits, and takes in a cast or a softcap.
+        return function(*args, **kwargs)
+    arguments = bind_loss(is_torch, function, *args, **kwargs)
     if isinstance(logits, LazyLogits):
         if not isinstance(arguments, str):
-            return _fused_loss(logits, arguments)
-        logits = logits.build(arguments)
-        args, kwargs = ((logits, *args[1:]), kwargs) if args else ((), {**kwargs, "logits": logits})
+            loss = _fused_loss(logits, arguments)
+            return _in_torch_dtype(loss, logits) if is_torch else loss
+        built = logits.build(arguments)
+        kwargs = {name: built if value is logits else value for name, value in kwargs.items()}
+        args = (built, *args[1:]) if args else ()
     elif isinstance(arguments, str):
         if is_listed:
             fallback.warn("loss_head", arguments)
     elif guards.plain_floats(logits):
+        rows = logits.movedim(1, -1) if is_torch else logits
         # The op saves its input, and the caller is free to overwrite the logits that it gets.
-        return _loss_of_logits(logits.clone() if logits.requires_grad else logits, arguments)
-    return loss_function(*args, **kwargs)
+        loss = _loss_of_logits(rows.clone() if rows.requires_grad else rows, arguments)
+        return _in_torch_dtype(loss, logits) if is_torch else loss
+    return function(*args, **kwargs)
+
+
+def call_helper(stock: Any, edited: Any, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls the edited copy of a function, method or module that the model gives its logits to."""
+    if isinstance(callee, MethodType):  # It comes first, since to Dynamo a method is its function.
+        if callee.__func__ is stock:
+            return edited(callee.__self__, *args, **kwargs)
+    elif callee is stock:
+        return edited(*args, **kwargs)
+    reason = "a function that takes the logits has been replaced; call patch again, or undo that"
+    if isinstance(callee, nn.Module) and type(callee).forward is stock:
+        if guards.can_bypass(callee):
+            return edited(callee, *args, **kwargs)
+        reason = fallback.hooked("a module that takes the logits", callee)
+
+    def built(value: Any) -> Any:
+        return value.build(reason) if isinstance(value, LazyLogits) else value
+
+    return callee(*[built(value) for value in args], **{k: built(v) for k, v in kwargs.items()})
 
 
 def wrap_unfused_model(stock: Callable[..., Any]) -> Callable[..., Any]:

@@ -17,11 +17,15 @@ _KEYWORDS = ("num_items_in_batch", "ignore_index", "shift_labels")
 
 
 class LossArguments(NamedTuple):
-    """One call of a token loss, with its labels already lined up with the logits."""
+    """One call of a cross entropy, with its labels already lined up with the logits."""
 
     targets: Tensor
     ignore_index: int
+    # What the loss is divided by, if anything.
     num_items_in_batch: Any
+    reduction: str
+    weight: Tensor | None = None
+    label_smoothing: float = 0.0
 
 
 def _bind(
@@ -39,7 +43,8 @@ def _bind(
     if shifts and shift_labels is None:
         shift_labels = F.pad(labels, (0, 1), value=ignore_index)[..., 1:]
     targets = shift_labels if shifts and shift_labels is not None else labels
-    return LossArguments(targets, ignore_index, num_items_in_batch)
+    reduction = "mean" if num_items_in_batch is None else "sum"
+    return LossArguments(targets, ignore_index, num_items_in_batch, reduction)
 
 
 def _is_cross_entropy(function: Any, shifts: bool) -> bool:
@@ -47,7 +52,7 @@ def _is_cross_entropy(function: Any, shifts: bool) -> bool:
     masked = labels.index_fill(1, torch.tensor([2]), -100)
 
     def ours(*args: Any, **options: Any) -> Tensor:
-        targets, ignored, count = _bind(shifts, *args, **options)
+        targets, ignored, count, *_ = _bind(shifts, *args, **options)
         total = F.cross_entropy(logits.mT, targets, ignore_index=ignored, reduction="sum")
         return total / ((targets != ignored).sum() if count is None else count)
 

@@ -7,7 +7,6 @@ such as a multimodal model's that returns the decoder's output.
 
 import ast
 import copy
-import itertools
 from typing import Any
 
 import torch
@@ -15,14 +14,26 @@ from torch import nn
 
 from ...engine import probe
 from ...engine.plan import Plan
-from ...engine.source import Method, assigned_name, load, mentions, walk
+from ...engine.source import Method, load, mentions, walk
 from ..decoder.edit import find_decoder
 from ..decoder.request import TAKES_REQUEST
-from ..lm_head.logits_path import LogitsPath, find_logits_path
-from ..lm_head.match import has_lm_head, is_fused, wish
-from .runtime import make_request, request_keyword, take_request, zero_padded_logits
+from ..lm_head import conditions
+from ..lm_head.edit import head_expression, new_loss
+from ..lm_head.logits_path import LogitsPath
+from ..lm_head.match import find_paths, has_lm_head, is_fused, resolve_head, wish
+from ..lm_head.patterns import logits_argument
+from .early import POSITIONS, EarlyValues, NotKnownEarlyError
+from .runtime import (
+    make_request,
+    note_targets,
+    positions,
+    request_keyword,
+    take_request,
+    zero_padded_logits,
+)
+from .states import StatesTrace
+from .token_wise import why_not_token_wise
 
-_LAST_LOGITS = "slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep"
 # The fields of a body's output that the request accounts for, so that the model may read them.
 _SIDE_OUTPUTS = ("router_logits", "past_key_values", "cache", "hidden_states", "attentions")
 # The variable that holds the request in an edited `forward`.
@@ -71,56 +82,6 @@ def _pass_through_call(method: Method) -> ast.Call | None:
         return None
     outputs, call = found
     return None if _reads_outside_return(method, outputs) else call
-
-
-def _only_value(method: Method, name: str) -> ast.expr | None:
-    """The value of a variable that is assigned exactly once."""
-    values = method.values_assigned_to(name)
-    return values[0] if len(values) == len(method.mentions(name, ast.Store)) == 1 else None
-
-
-def _value_read_only_by(method: Method, use: ast.Name) -> ast.expr | None:
-    """What was last assigned to the variable, if nothing else reads that."""
-    body: list[Any] = method.tree.body
-    stores = [index for index, statement in enumerate(body) if assigned_name(statement) == use.id]
-    if len(stores) != len(method.mentions(use.id, ast.Store)):
-        return None
-    for start, end in itertools.pairwise([*stores, len(body)]):
-        reads = [read for s in body[start + 1 : end + 1] for read in mentions(s, use.id, ast.Load)]
-        if reads == [use]:
-            return body[start].value
-    return None
-
-
-def _keeps_every_token(slicer: Any) -> bool:
-    """Whether `slicer(states, logits_to_keep)` returns the states as they are when that is 0."""
-    with probe.probing():
-        return probe.agree(lambda x: x, lambda x: slicer(x, 0), probe.sample(2, 5, 4))
-
-
-def _trace_to_last_state(
-    method: Method, node: ast.expr | None, outputs: str, slicers: list[ast.expr]
-) -> ast.Name | None:
-    """If the expression is the last hidden state in `outputs`, the use of `outputs` that reads it.
-
-    It may have been sliced by `logits_to_keep`. Any function that did so is added to `slicers`.
-    """
-    match node:
-        case ast.Attribute(ast.Name(name) as use, "last_hidden_state") if name == outputs:
-            return use
-        case ast.Subscript(ast.Name(name) as use, ast.Constant(0)) if name == outputs:
-            return use
-        case ast.Subscript(states, ast.Tuple([rows, ast.Name(tokens), channels])):
-            slices = [rows, _only_value(method, tokens), channels]
-            if [part and ast.unparse(part) for part in slices] == [":", _LAST_LOGITS, ":"]:
-                return _trace_to_last_state(method, states, outputs, slicers)
-        case ast.Call(ast.Name() as slicer, [states, ast.Name("logits_to_keep")], []):
-            if _keeps_every_token(method.resolve(slicer)):
-                slicers.append(slicer)
-                return _trace_to_last_state(method, states, outputs, slicers)
-        case ast.Name():
-            return _trace_to_last_state(method, _value_read_only_by(method, node), outputs, slicers)
-    return None
 
 
 def _still_bound_test(method: Method, function: ast.expr) -> ast.expr:
@@ -177,91 +138,127 @@ def _tested_for_none(test: ast.Compare) -> list[ast.expr]:
     return []
 
 
-def _is_known_at_the_start(method: Method, node: ast.AST) -> bool:
-    """Whether the expression has the same value before the decoder runs, but for its device."""
-    for name in {found.id for found in walk(node) if isinstance(found, ast.Name)}:
-        if name == method.kwargs_name:
-            unpacked = [k.value for k in method.nodes(ast.keyword) if k.arg is None]
-            if any(use not in unpacked for use in method.mentions(name)):
-                return False
-            continue
-        values = method.values_assigned_to(name)
-        moves = [value for value in values if ast.unparse(value).startswith(f"{name}.to(")]
-        if name not in method.parameters or len(method.mentions(name, ast.Store)) != len(moves):
-            return False
-    return True
-
-
-def _without_logits(loss_call: ast.Call) -> ast.Call:
-    """A copy of the call of the loss function, with None in place of the logits."""
-    call = copy.deepcopy(loss_call)
-    if call.args:
-        call.args[0] = ast.Constant(None)
-    for keyword in call.keywords:
-        if keyword.arg == "logits":
-            keyword.value = ast.Constant(None)
-    return call
-
-
 def _pass_request_to(method: Method, call: ast.Call) -> None:
     keywords = method.call(request_keyword, copy.deepcopy(call.func), load(_REQUEST))
     method.add_keyword(call, ast.keyword(None, keywords))
 
 
-def _add_request(plan: Plan, method: Method, path: LogitsPath) -> bool:
-    """Makes the request just before the body is called, and returns whether that was possible."""
-    found = _body_call(method)
-    if found is None:
-        return False
-    outputs, body_call = found
-    slicers: list[ast.expr] = []
-    to_lm_head = _trace_to_last_state(method, path.lm_head_call.args[0], outputs, slicers)
-    if to_lm_head is None:
-        return False
+def _other_reads(
+    method: Method, path: LogitsPath, outputs: str, to_lm_head: list[ast.AST]
+) -> dict[ast.Name, str] | None:
+    """The field that each other use of `outputs` reads, but for those that are only returned.
 
-    # Every other use must read a field other than the last state: any field in a `return`, and a
-    # known one elsewhere.
+    None if one may read the last state, or a field that the request does not account for.
+    """
     field_of = {node.value: node.attr for node in method.nodes(ast.Attribute)}
-    uses = [use for use in method.mentions(outputs, ast.Load) if use is not to_lm_head]
+    for node in method.nodes(ast.Subscript):
+        match node.slice:
+            case ast.Slice(ast.Constant(int(start)), None, None) if start > 0:
+                field_of[node.value] = "the rest of the tuple"
+    uses = [use for use in method.mentions(outputs, ast.Load) if use not in to_lm_head]
     if any(field_of.get(use) in (None, "last_hidden_state") for use in uses):
-        return False
-    reads = [use for use in _reads_outside_return(method, outputs) if use is not to_lm_head]
-    if any(field_of[use] not in _SIDE_OUTPUTS for use in reads):
-        return False
-    loss = _without_logits(path.loss_call)
-    if not _is_known_at_the_start(method, loss):
-        return False
+        return None
+    packed = [use for statement in path.packing for use in mentions(statement, outputs)]
+    outside = _reads_outside_return(method, outputs)
+    reads = {use: field_of[use] for use in uses if use in outside and use not in packed}
+    return reads if set(reads.values()) <= set(_SIDE_OUTPUTS) else None
 
-    tested = [use for test in method.nodes(ast.Compare) for use in _tested_for_none(test)]
-    router_reads = [use for use in reads if field_of[use] == "router_logits" and use not in tested]
-    masks_router_logits = _masks_router_logits(method, router_reads)
-    logits_to_keep: ast.expr = ast.Constant(0)
+
+def _logits_to_keep(method: Method, slicers: list[ast.expr]) -> ast.expr:
+    count: ast.expr = ast.Constant(0)
     if "logits_to_keep" in method.parameters:
-        logits_to_keep = load("logits_to_keep")
+        count = load("logits_to_keep")
     for slicer in slicers:  # None makes the request ask for every token.
-        is_probed = _still_bound_test(method, slicer)
-        logits_to_keep = ast.IfExp(is_probed, logits_to_keep, ast.Constant(None))
-    request = method.call(
-        make_request,
-        load(method.self_name),
-        copy.deepcopy(path.lm_head_call.func),
-        wish(plan, method) if plan.options["loss_head"] else ast.Constant(False),
-        copy.deepcopy(path.loss_condition),
-        logits_to_keep,
-        masks_router_logits,
+        count = ast.IfExp(_still_bound_test(method, slicer), count, ast.Constant(None))
+    return count
+
+
+def _noting_targets(
+    method: Method, path: LogitsPath, loss: ast.Call, body_call: ast.Call
+) -> list[str]:
+    """The statements that find the positions which the loss reads, from its rewritten call."""
+    logits = logits_argument(loss)
+    if path.is_token_loss and isinstance(logits, ast.Name):
+        # They come in their own order, so the labels say it all.
+        logits.id = "None"
+    noting = method.call(
+        note_targets,
+        load(_REQUEST),
+        ast.Constant(not path.is_token_loss),
+        new_loss(method, loss.func),
         *loss.args,
         keywords=loss.keywords,
     )
-    index = next(index for index, s in enumerate(method.tree.body) if body_call in walk(s))
-    method.insert(index, f"{_REQUEST} = {ast.unparse(request)}")
+    statements = [ast.unparse(noting)]
+    if mentions(loss, POSITIONS):
+        masks = (keyword.value for keyword in body_call.keywords if keyword.arg == "attention_mask")
+        mask = next((mask for mask in masks if isinstance(mask, ast.Name)), ast.Constant(None))
+        made = method.call(positions, load(_REQUEST), head_expression(method, path.head), mask)
+        statements.insert(0, f"{POSITIONS} = {ast.unparse(made)}")
+    test = f"{_REQUEST}.computes_loss and not {_REQUEST}.why_every_token"
+    return [f"if {test}: {statement}" for statement in statements]
+
+
+def _add_request(plan: Plan, method: Method, path: LogitsPath) -> bool:
+    """Makes the request just before the body is called, and returns whether that was possible."""
+    found, head, body = _body_call(method), path.head, method.tree.body
+    # A helper that is replaced later could read any token, and the request would not know.
+    if found is None or len(path.loss_calls) != 1 or path.helpers:
+        return False
+    outputs, body_call = found
+    start = next(index for index, statement in enumerate(body) if body_call in walk(statement))
+    # The path's conditions are those from the head on, so the head itself must always run.
+    always_run = (s for s in body[start + 1 :] if not isinstance(s, (ast.If, ast.With)))
+    if not any(head.node in walk(statement) for statement in always_run):
+        return False
+    if (
+        isinstance(head.node, ast.Call)
+        and head.callee
+        and (head.node.args[1:] or head.node.keywords)
+    ):
+        return False
+    states = StatesTrace(method, outputs, body[start + 1 :])
+    if not states.is_only_reader(head.x) or why_not_token_wise(resolve_head(method, head)):
+        return False
+    reads = _other_reads(method, path, outputs, states.uses)
+    if reads is None:
+        return False
+    early = EarlyValues(method, path, body[start:])
+    try:
+        loss = early.of(path.loss_calls[0])
+        computes_loss, returns_logits, reads_logits = (
+            early.of(conditions.expression(condition), head.node)
+            for condition in (path.computes_loss, path.returns_logits, path.reads_logits)
+        )
+    except NotKnownEarlyError:
+        return False
+
+    tested = [use for test in method.nodes(ast.Compare) for use in _tested_for_none(test)]
+    router_reads = [use for use in reads if reads[use] == "router_logits" and use not in tested]
+    skips_logits: ast.expr = ast.Constant(False)
+    if plan.options["loss_head"]:
+        skips_logits = wish(plan, method, path, returns_logits)
+    request = method.call(
+        make_request,
+        *(load(method.self_name), head_expression(method, head), ast.Tuple(states.modules)),
+        *(ast.Constant(path.is_token_loss), skips_logits, computes_loss, reads_logits),
+        _logits_to_keep(method, states.slicers),
+        _masks_router_logits(method, router_reads),
+    )
+    statements = [
+        f"{_REQUEST} = {ast.unparse(request)}",
+        *_noting_targets(method, path, loss, body_call),
+    ]
+    for statement in reversed(statements):
+        method.insert(start, statement)
     _pass_request_to(method, body_call)
     plan.notes[_MAKES_REQUEST] = True
     return True
 
 
 def _zero_returned_logits(method: Method, path: LogitsPath) -> None:
-    for name in path.returned:
-        method.replace(name, method.call(zero_padded_logits, name, load(_REQUEST)))
+    for logits in path.returned:
+        method.replace(logits, method.call(zero_padded_logits, logits, load(_REQUEST)))
 
 
 def add_to(plan: Plan) -> None:
@@ -269,9 +266,9 @@ def add_to(plan: Plan) -> None:
     method = plan.method("forward")
     if method is None or not hasattr(plan.module, "config"):
         return
-    path = find_logits_path(method)
+    path, *others = find_paths(plan, method)
     if not isinstance(path, str):
-        if _add_request(plan, method, path) and plan.options["unpad"] == "always":
+        if not others and _add_request(plan, method, path) and plan.options["unpad"] == "always":
             plan.last_edits.append(lambda: _zero_returned_logits(method, path))
     elif not has_lm_head(plan) and (call := _pass_through_call(method)):
         _pass_request_to(method, call)
