@@ -142,12 +142,10 @@ def gated_backward(profile: DeviceProfile, width: int, wide_size: int, *itemsize
         return _in_buffer(profile, width, GATED_BACKWARD_LIVE_VALUES)
     itemsize = 8 if wide_size == 8 else max(itemsizes)
     # Each column keeps six values live, whatever the inputs' size.
-    if width * wide_size > 32768:
-        return Tiling(
-            profile, width, 8192 // itemsize, 1, warps_for(512, profile), 1, 1, stream=True
-        )
-    warp = profile.warp_size
-    per_row = _threads_for(width * wide_size, 8)
+    warp, per_row = profile.warp_size, _threads_for(width * wide_size, 8)
+    if per_row > 256:
+        T = Tiling(profile, width, 4096 // itemsize, 2, warps_for(256, profile), 1, 1, stream=True)
+        return _pipelined(T, T.rows * T.piece * sum(itemsizes))
     if width * itemsize <= 512:
         T = replace(_whole_rows(profile, width, itemsize, per_row, 128, 2), programs_per_core=4)
     else:
