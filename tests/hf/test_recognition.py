@@ -82,13 +82,18 @@ def _rotates_backwards(x):
     return torch.cat((back, -front), -1)
 
 
+def _reflects(x):
+    return x.roll(x.shape[-1] // 2, -1)
+
+
 def _adjacent_pairs(x):
     return torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
 
 
 @pytest.mark.parametrize("when", ["before", "after another patch"])
 @pytest.mark.parametrize(
-    "rotate_half, left", [(_rotates_backwards, {"rotary"}), (_adjacent_pairs, set())]
+    "rotate_half, left",
+    [(_reflects, {"rotary"}), (_rotates_backwards, set()), (_adjacent_pairs, set())],
 )
 def test_llamas_rotary_function_over_another_rotate_half(rotate_half, left, when, monkeypatch):
     from transformers.models.llama import modeling_llama
@@ -216,8 +221,7 @@ def _patch_and_compare(make):
 
 LOOK_ALIKES = {
     **{cls.__name__: cls for cls in PlainNorm.__subclasses__()},
-    **{cls.__name__: cls for cls in (ChannelsFirstNorm, OnePlusLayerNorm)},
-    **{cls.__name__: cls for cls in (ClampedActivation, ReusedActivation)},
+    **{cls.__name__: cls for cls in (OnePlusLayerNorm, ClampedActivation, ReusedActivation)},
     "two dimensions": lambda width: nn.LayerNorm((width, width)),
     "two dimensions, no weight": lambda width: nn.LayerNorm((8, 8), elementwise_affine=False),
     "GroupNorm": lambda width: nn.GroupNorm(1, width),
@@ -238,6 +242,7 @@ def test_look_alikes_are_left_and_reported(name):
         (lambda width: nn.RMSNorm(width, eps=1e-5), {"rms_norm"}),
         (nn.LayerNorm, {"layer_norm"}),
         (lambda width: nn.LayerNorm(width, bias=False), {"layer_norm"}),
+        (ChannelsFirstNorm, {"layer_norm"}),
         (ClampedOperands, {"swiglu"}),
         (BroadcastGate, set()),
     ],
@@ -322,8 +327,7 @@ def test_pytorchs_norms_without_a_weight_or_an_epsilon():
     model = nn.Sequential(nn.RMSNorm(8, 1e-6, False), nn.LayerNorm(8, 1e-5, False), nn.RMSNorm(8))
     x = torch.randn(2, 8)
     expected, report = model(x), liger_ops.patch(model)
-    assert [entry.detail for entry in report.replaced] == ["rms_norm", "layer_norm"]
-    assert "eps is None" in report.left[0].detail
+    assert [entry.detail for entry in report.replaced] == ["rms_norm", "layer_norm", "rms_norm"]
     torch.testing.assert_close(model(x), expected)
 
 

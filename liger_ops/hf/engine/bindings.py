@@ -6,7 +6,7 @@ that it calls were replaced later, so each form keeps the bindings that its prob
 
 import dis
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from logging import Logger
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -23,6 +23,13 @@ _LIBRARIES = {
     *("torchao", "numpy", "liger_ops", "torch_library_defs"),
 }
 _WRITING_WORDS = ("append", "extend", "insert", "add", "update", "setdefault", "__setitem__")
+_COLLECTIVES = (
+    "distributed",
+    "is_initialized",
+    "get_world_size",
+    "all_reduce",
+    "all_to_all_single",
+)
 _CACHED_FUNCTION: Any = type(cache(id))
 _IMMUTABLE = (str, int, float, type(None), torch.dtype)
 
@@ -32,6 +39,17 @@ class _Namespace:
 
     def __init__(self, entries: dict[str, Any]) -> None:
         self.__dict__ = entries
+
+
+class _Entries:
+    """A table of code, such as transformers' ACT2FN, whose entries are read as attributes."""
+
+    def __init__(self, table: dict[str, Any], name: str) -> None:
+        self._table, self.__name__ = table, name
+
+    def __getattr__(self, key: str) -> Any:
+        # The table's own lookup may make a new object each time.
+        return dict.get(self._table, key)
 
 
 # Each distinct tuple of (owner, name, value), under a key that Dynamo can treat as a constant.
@@ -62,6 +80,11 @@ class Reach(NamedTuple):
     @property
     def is_pure(self) -> bool:
         return not (self.state or self.stores or self.changed_torch)
+
+    @property
+    def may_communicate(self) -> bool:
+        """Whether foreign code may talk to other ranks. A probe takes a single process's path."""
+        return bool(self.foreign_functions) and not self.words.isdisjoint(_COLLECTIVES)
 
 
 def module_of(code: Any) -> str:
@@ -148,8 +171,8 @@ def _dotted(owner: Any, name: str) -> str:
 
 
 class _Search:
-    def __init__(self, numbers: bool) -> None:
-        self.numbers = numbers
+    def __init__(self, numbers: bool, keys: Iterable[str] | None) -> None:
+        self.numbers, self.keys = numbers, None if keys is None else frozenset(keys)
         self.bindings: dict[tuple[int, str], tuple[Any, str, Any]] = {}
         self.words: set[str] = set()
         self.foreign: list[tuple[str, Any]] = []
@@ -163,12 +186,19 @@ class _Search:
         value = _value(owner, name)
         if not isinstance(value, MethodType):  # Each lookup makes a new one.
             place = vars(owner) if isinstance(owner, _Namespace) else owner
+            place = owner._table if isinstance(owner, _Entries) else place
             self.bindings[id(place), name] = (owner, name, value)
         if callable(value) and is_foreign(value):
             self.foreign.append((_dotted(owner, name), value))
             if isinstance(owner, ModuleType) and owner.__name__.partition(".")[0] == "torch":
                 self.changed_torch = replaced(*self.foreign[-1])
         return value
+
+    def _keys_into(self, function: FunctionType, table: Any) -> list[str]:
+        """The keys under which the function may find code in a library's table."""
+        if self.keys is None or not isinstance(table, dict) or is_foreign(table):
+            return []
+        return sorted(table.keys() & (self.keys | _read(function.__code__)[1]))
 
     def _follow(self, function: FunctionType, owner: Any, name: str) -> None:
         """Takes in one name that the function reads."""
@@ -178,6 +208,11 @@ class _Search:
             is_local = isinstance(owner, CellType) or module_of(value) == module_of(function)
             if is_local or is_foreign(value) or isinstance(value, nn.Module):
                 self.visit(value)
+        elif keys := self._keys_into(function, value):
+            entries = _Entries(self.bind(owner, name), name)
+            for key in keys:
+                entry = self.bind(entries, key)
+                self.visit(entry[0] if isinstance(entry, tuple) else entry)
         elif is_foreign(function) and not isinstance(value, ModuleType):
             if not is_immutable(value):
                 self.state.append(value)
@@ -197,7 +232,8 @@ class _Search:
         if getattr(home, "__dict__", None) is not function.__globals__:
             home = _Namespace(function.__globals__)
         for name, *attributes in chains:
-            if name not in function.__globals__:
+            # pytest adds names such as "@pytest_ar", which only explain an assertion that failed.
+            if name not in function.__globals__ or not name.isidentifier():
                 continue
             owner = home
             while attributes and isinstance(_value(owner, name), (ModuleType, type)):
@@ -243,13 +279,14 @@ class _Search:
             self.state.append(code)
 
 
-def reach(*roots: Any, numbers: bool = True) -> Reach:
+def reach(*roots: Any, numbers: bool = True, keys: Iterable[str] | None = None) -> Reach:
     """Searches functions, and classes of modules from their `forward`.
 
     It follows calls within a file and calls of foreign code, but not from one library file into
-    another. Without `numbers`, global numbers such as a step count are free to change.
+    another. Without `numbers`, global numbers such as a step count are free to change. With
+    `keys`, it also follows lookups such as `ACT2FN[key]`, by these and by the code's own strings.
     """
-    search = _Search(numbers)
+    search = _Search(numbers, keys)
     for root in roots:
         search.visit(root)
     identity = tuple((*place, id(value)) for place, (*_, value) in search.bindings.items())
@@ -283,7 +320,7 @@ def _traceable(key: str) -> tuple[int, ...]:
     return tuple(
         at
         for at, (owner, _, value) in enumerate(getattr(_by_key, key))
-        if isinstance(owner, (ModuleType, type)) and type(value) is not _CACHED_FUNCTION
+        if isinstance(owner, (ModuleType, type, _Entries)) and type(value) is not _CACHED_FUNCTION
     )
 
 

@@ -13,7 +13,7 @@ from .batches import REAL_TOKENS
 # An RMS norm may run as a part of these.
 WITH_RMS_NORM = {"rms_norm", "fused_add_rms_norm", "qk_norm_rope"}
 # These get the weight of the module that they replace, which tells one module from another.
-TAKE_THE_WEIGHT = {"rms_norm", "layer_norm", "embedding", "moe_experts"}
+TAKE_THE_WEIGHT = {"rms_norm", "gated_rms_norm", "layer_norm", "embedding", "moe_experts"}
 # Other batches give `attention` and `unpad` nothing to do, or reasons to do nothing.
 UNEVEN = {"right-padded", "right-padded-unbalanced"}
 FALLBACK = re.compile(r"patch: the stock code runs for (.*?)(, because|$)", re.DOTALL)

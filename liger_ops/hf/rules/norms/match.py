@@ -2,167 +2,107 @@
 
 import ast
 import inspect
-import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from torch_library_defs import layer_norm, rms_norm
-from torch_library_defs.core.torch_internals import (
-    own_buffers,
-    own_modules,
-    own_parameters,
-    set_own_parameters,
-)
+from torch_library_defs.core.torch_internals import own_buffers, own_modules
 
 from ...engine import bindings, probe
 from ...engine.class_swap import stock_class
-from ...engine.guards import Settings
 from ...engine.plan import Plan
-from ...engine.source import Method, assigned_name, load
+from ...engine.source import Method, load
 from ...engine.weights import full_shape, own_weights
-from .runtime import NormForm, add_then_norm, norm_members
+from .form import NormForm
+from .probe import Subject, find_form
+from .runtime import add_then_norm, norm_members
 
 # The width of the probe's input for a norm that has no shape of its own.
 _DEFAULT_WIDTH = 24
 # The variable that carries a fused norm's result from the sum to where the norm was called.
 _NORMED = "_liger_normed"
+# A probe runs the code. With no attribute that may be eps, it is tried only if it has one of these.
+_REDUCTIONS = ("mean", "sum", "var", "var_mean", "norm", "vector_norm", "layer_norm", "rms_norm")
 
 # Norms with equal code, shapes and settings share a probe.
 _forms: dict[Hashable, NormForm | None] = {}
 
 
-def _as_function(module: nn.Module, names: list[str], **attributes: Any) -> Callable[..., Any]:
-    """The stock forward as a function of the input and the weights, on a copy of the module."""
-    copied = object.__new__(stock_class(module))
-    vars(copied).update(vars(module), **attributes)
-
-    def run(x: Tensor, *weights: Tensor) -> Any:
-        given = dict(zip(names, weights, strict=True))
-        vars(copied).update(given)
-        set_own_parameters(copied, {**dict(own_parameters(module).items()), **given})
-        return type(copied).forward(copied, x)
-
-    return run
-
-
-def _reference(
-    form: NormForm, eps: float, x: Tensor, weight: Any = None, bias: Any = None
-) -> Tensor:
-    if form.is_layer_norm:
-        return layer_norm.reference(x, weight, bias, eps)
-    return rms_norm.reference(x, weight, eps, form.offset, form.casting_mode)
-
-
-def _matches(module: nn.Module, form: NormForm, names: list[str], width: int) -> bool:
-    parameters = [probe.sample(width) for _ in names]
-    own_eps = getattr(module, form.eps_name)
-    # The three ranks expose a norm over some other dimension.
-    trials = [
-        ((2, 3), 1.0, own_eps),
-        ((3,), own_eps**0.5, own_eps),  # Small inputs show where eps is added.
-        ((1, 2, 3), 1e4, own_eps),  # Large inputs expose a clamp.
-        ((2, 3), 0.1, 0.03),  # Another eps shows that the attribute is really read.
-    ]
-    for training, (leading, size, eps) in itertools.product((True, False), trials):
-        stock = _as_function(module, names, training=training, **{form.eps_name: eps})
-        x = (probe.sample(*leading, width) + 0.5) * size
-        if not probe.agree(stock, partial(_reference, form, eps), x, *parameters):
-            return False
-    # Large parameters expose a clamp on the result.
-    large = [parameter * 1e4 for parameter in parameters]
-    x = probe.sample(2, 3, width)
-    return probe.agree(_as_function(module, names), partial(_reference, form, own_eps), x, *large)
-
-
-def _with_rounding(
-    module: nn.Module, form: NormForm, names: list[str], width: int
-) -> NormForm | None:
-    """Completes the form with how the module rounds in bf16, and how it treats mixed dtypes."""
-    stock, eps = _as_function(module, names), getattr(module, form.eps_name)
-    x, parameters = probe.sample(1024 // width + 1, width), [probe.sample(width) for _ in names]
-    bf16_x, bf16_parameters = x.bfloat16(), [parameter.bfloat16() for parameter in parameters]
-    result = probe.attempt(stock, bf16_x, *bf16_parameters)
-    if result is None or result[0].dtype != torch.bfloat16:
-        return None
-
-    def equal_elements(candidate: NormForm) -> int:
-        return int((_reference(candidate, eps, bf16_x, *bf16_parameters) == result[0]).sum())
-
-    form = max((form._replace(casting_mode=m) for m in ("gemma", "llama")), key=equal_elements)
-    for mixed in ([bf16_x, *parameters], [x, *bf16_parameters]):
-        found = probe.attempt(stock, *mixed)
-        if found is None or found[0].dtype != _reference(form, eps, *mixed).dtype:
-            return form._replace(mixes_dtypes=False)
-    return form
-
-
-def _probe(
-    module: nn.Module, weights: list[str], width: int, settings: Settings, code: str
-) -> NormForm | None:
-    """Tries each small float attribute as eps, and each weight as the weight or the bias."""
-    eps_names = [name for name, value in settings if type(value) is float and 0 < value <= 0.01]
-    orders = map(list, itertools.permutations(weights))
-    for eps_name, names in itertools.product(eps_names, orders):
-        weight_name, bias_name, *_ = *names, None, None
-        others = tuple(setting for setting in settings if setting[0] != eps_name)
-        for is_layer_norm, offset in ((False, 0.0), (False, 1.0), (True, 0.0)):
-            form = NormForm(is_layer_norm, eps_name, weight_name, bias_name, offset, code, others)
-            if (is_layer_norm or bias_name is None) and _matches(module, form, names, width):
-                return _with_rounding(module, form, names, width)
-    return None
-
-
-def _takes_more_inputs(stock: Any) -> bool:
+def _inputs(stock: Any) -> tuple[str, ...]:
     _, *parameters = inspect.signature(stock.forward).parameters.values()
-    return sum(each.kind is each.POSITIONAL_OR_KEYWORD for each in parameters) > 1
+    return tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
 
 
-def _recognise(module: Any) -> NormForm | None:
-    if not isinstance(module, nn.Module) or own_modules(module) or own_buffers(module):
-        return None
+def _subject(module: nn.Module) -> Subject | None:
     weights = own_weights(module)
     shapes = {full_shape(module, name, tensor) for name, tensor in weights.items()}
     if len(weights) > 2 or len(shapes) > 1 or any(len(s) != 1 or s == (0,) for s in shapes):
         return None
     stock = stock_class(module)
-    # A norm that can be given more, such as a gate, is likely to be given it.
-    if _takes_more_inputs(stock):
+    inputs = _inputs(stock)
+    if len(inputs) > 2:
         return None
-    code = bindings.reach(stock)
+    attributes = probe.own_attributes(module)
+    strings = [x for x in (*attributes.values(), *vars(stock).values()) if isinstance(x, str)]
+    code = bindings.reach(stock, keys=strings)
+    buffers = own_buffers(module)
+    if buffers and not code.words.isdisjoint((*buffers, "buffers", "named_buffers")):
+        return None
     settings = probe.settings_of(module, stock, code, *weights)
-    if settings is None:
+    may_be_norm = not (code.words.isdisjoint(_REDUCTIONS) or code.may_communicate)
+    if settings is None or (len(inputs) > 1 and not may_be_norm):
         return None
+    unchecked = (code.words & attributes.keys()) - {"forward", *weights, *dict(settings)}
     shape = next(iter(shapes), vars(module).get("normalized_shape"))
     width = shape[-1] if isinstance(shape, tuple) else _DEFAULT_WIDTH
-    key = (stock, code.key, *weights, width, settings)
+    return Subject(inputs, (*weights,), width, settings, code.key, may_be_norm and not unchecked)
+
+
+def _recognise(module: Any) -> NormForm | None:
+    is_leaf = isinstance(module, nn.Module) and not own_modules(module)
+    subject = _subject(module) if is_leaf else None
+    if subject is None:
+        return None
+    key = (stock_class(module), subject)
     if key not in _forms:
-        with probe.probing():
-            _forms[key] = _probe(module, list(weights), width, settings, code.key)
+        _forms[key] = find_form(module, subject)
     return _forms[key]
 
 
 def is_rms_norm(module: Any) -> bool:
     form = _recognise(module)
-    return form is not None and not form.is_layer_norm
+    return form is not None and form.is_plain_rms_norm
+
+
+def _first_call(value: ast.expr) -> ast.Call | None:
+    """The call that is made first in an expression such as `x + self.mlp(self.norm(x))`."""
+    match value:
+        case ast.BinOp(ast.Name() | ast.Constant(), _, right):
+            return _first_call(right)
+        case ast.BinOp(left):
+            return _first_call(left)
+        case ast.Call(_, [ast.Name()], []):
+            return value
+        case ast.Call(function, [first, *_]) if "(" not in ast.unparse(function):
+            return _first_call(first)
+    return None
 
 
 def _norm_call_after(method: Method, total: str, following: list[ast.stmt]) -> ast.Call | None:
-    """The call in `y = self.norm(total)`, if only statements like `alias = total` precede it."""
+    """The call `self.norm(total)`, if only statements like `alias = total` run before it."""
     aliases = {total}
     for statement in following:
         match statement:
             case ast.Assign([ast.Name(alias)], ast.Name(source)) if source in aliases:
                 aliases.add(alias)
-            case ast.Assign(_, ast.Call(norm, [ast.Name(source)], []) as call) if (
-                source in aliases and assigned_name(statement)
-            ):
-                return call if is_rms_norm(method.resolve(norm)) else None
-            case _:
-                break
+                continue
+            case ast.Assign([ast.Name()], value) | ast.Return(ast.expr() as value):
+                call: Any = _first_call(value)
+                if call and call.args[0].id in aliases and is_rms_norm(method.resolve(call.func)):
+                    return call
+        break
     return None
 
 
@@ -192,15 +132,14 @@ def add_to(plan: Plan) -> None:
     form = _recognise(plan.module)
     if form is not None:
         plan.add_members(form, partial(norm_members, plan.stock, form))
-        plan.report_replaced("norms", "layer_norm" if form.is_layer_norm else "rms_norm")
-    elif isinstance(plan.module, nn.RMSNorm) and plan.module.eps is None:
-        plan.report_left("norms", "its eps is None, which follows the input's dtype")
+        op = "layer_norm" if form.is_layer_norm else "gated_rms_norm" if form.gate else "rms_norm"
+        plan.report_replaced("norms", op)
     elif plan.stock.__name__.endswith(("Norm", "NormGated")):
-        reason = "it is not rms_norm or layer_norm over the last dimension"
-        if _takes_more_inputs(plan.stock):
-            reason = "it takes a second input, such as a gate"
-        elif bindings.is_liger_kernel(plan.stock):
+        reason = "it is not rms_norm or layer_norm"
+        if bindings.is_liger_kernel(plan.stock):
             reason = bindings.replaced("it", plan.stock)
+        elif len(_inputs(plan.stock)) > 1:
+            reason = "it takes a second input, and is not gated_rms_norm"
         plan.report_left("norms", bindings.reach(plan.stock).changed_torch or reason)
     else:
         _fuse_residual_sums(plan)

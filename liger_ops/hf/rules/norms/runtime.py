@@ -6,63 +6,82 @@ less host time. The exception is a token count that depends on data, for which I
 reductions poorly.
 """
 
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from liger_ops import functional
 from torch_library_defs.core.precision import autocasting
-from torch_library_defs.core.torch_internals import has_data_dependent_sizes
+from torch_library_defs.core.torch_internals import constant_while_tracing, has_data_dependent_sizes
 
 from ...engine import bindings, fallback, guards
 from ...engine.class_swap import EDITS, member
+from .form import GateForm, NormForm, NormOps, eps_of, normalize
 
 # The member of a norm's edits that holds its form.
 _FORM = "_liger_norm"
 
 
-class NormForm(NamedTuple):
-    """What a norm module computes, and the names of the attributes that it computes it from."""
-
-    is_layer_norm: bool
-    eps_name: str
-    weight_name: str | None
-    bias_name: str | None
-    offset: float
-    # The key of the bindings that its code had when it was probed, and its other attributes then.
-    code: str
-    settings: guards.Settings
-    casting_mode: Any = "gemma"
-    # Whether the module returns the same dtype as the op when the input's and the weight's differ.
-    mixes_dtypes: bool = True
+@cache
+def _rms_norm_dtype(device: torch.device) -> torch.dtype:
+    """What autocast makes of a 16-bit input, which depends on the device and on torch's release."""
+    with torch.autocast(device.type):
+        return F.rms_norm(torch.ones(1, 1, dtype=torch.float16, device=device), (1,)).dtype
 
 
-def _op_arguments(form: NormForm, module: nn.Module, x: Any) -> tuple[Any, ...] | str:
-    """The op's arguments after x, or the reason why this call has to run the stock code."""
+@constant_while_tracing
+def _upcasts_rms_norm(device: torch.device) -> bool:
+    return _rms_norm_dtype(device) is torch.float32
+
+
+def _why_not_gated(form: GateForm, x: Tensor, gate: Any) -> str:
+    if gate is None:
+        return "" if form.is_optional else "a gated norm got no gate; pass norms=False"
+    if gate.shape != x.shape:
+        return "a norm's gate and input differ in shape; pass norms=False"
+    if not form.keeps_single_tokens and x.dim() == 3 and x.shape[1] == 1:
+        return "a gated norm reshapes sequences of one token; pass norms=False"
+    return ""
+
+
+def _operands(form: NormForm, module: nn.Module, x: Any, gate: Any = None) -> tuple[Any, ...] | str:
+    """The weight, the bias and eps, or the reason why this call has to run the stock code."""
     if reason := guards.changed_setting(module, form.settings) or bindings.changed(form.code):
         return reason
     weight = None if form.weight_name is None else getattr(module, form.weight_name)
     bias = None if form.bias_name is None else getattr(module, form.bias_name)
-    if not (guards.plain_floats(x, weight, bias) or guards.sharded_alike((x,), (weight, bias), 1)):
-        return fallback.unsupported(x, weight, bias)
-    if weight is not None and weight.shape != x.shape[-1:]:
+    inputs = (x,) if gate is None else (x, gate)
+    if not (
+        guards.plain_floats(*inputs, weight, bias)
+        or guards.sharded_alike(inputs, (weight, bias), x.dim() - 1 if form.channels_first else 1)
+    ):
+        return fallback.unsupported(*inputs, weight, bias)
+    if form.channels_first and x.dim() not in form.channels_first:
+        return "a norm's input does not have the rank that was probed; pass norms=False"
+    if weight is not None and weight.shape != (
+        x.shape[1:2] if form.channels_first else x.shape[-1:]
+    ):
         return "a norm's weight is not as wide as its input; pass norms=False"
-    if weight is not None and weight.dtype != x.dtype and not form.mixes_dtypes:
+    if form.gate is not None and (reason := _why_not_gated(form.gate, x, gate)):
+        return reason
+    if not form.mixes_dtypes and any(t is not None and t.dtype != x.dtype for t in (weight, gate)):
         return "a norm's weight and input differ in dtype; give them the same one"
-    # Autocast may make PyTorch's own norms return fp32.
-    builtin = form.is_layer_norm or isinstance(module, nn.RMSNorm)
-    if builtin and x.element_size() == 2 and autocasting(x):
+    may_be_upcast = form.follows_autocast and x.element_size() == 2 and autocasting(x)
+    if may_be_upcast and (form.is_layer_norm or _upcasts_rms_norm(x.device)):
         return "autocast upcasts the input of PyTorch's norms; run a 16-bit model without autocast"
-    eps = getattr(module, form.eps_name)
-    if form.is_layer_norm:
-        return weight, bias, eps
-    return weight, eps, form.offset, form.casting_mode
+    eps = eps_of(form, module, x.dtype)
+    if eps is None:
+        return f"{type(module).__name__}.{form.eps} has changed; call patch again"
+    return weight, bias, eps
 
 
 def fusable_arguments(module: Any, x: Tensor, kind: str) -> tuple[Any, ...] | None:
     """rms_norm's arguments after x, if a fused op may do this module's work without calling it."""
     form = member(module, _FORM)
-    if form is None or form.is_layer_norm:
+    if form is None or not form.is_plain_rms_norm:
         # A norm whose class has got another forward says so itself when it is called.
         if not hasattr(type(module), EDITS):
             fallback.warn(kind, f"a norm is now a {type(module).__name__}; call patch again")
@@ -72,26 +91,42 @@ def fusable_arguments(module: Any, x: Tensor, kind: str) -> tuple[Any, ...] | No
         if not guards.only_hooked_by(module, guards.PLACING_HOOKS):
             fallback.warn(kind, fallback.hooked("a norm", module))
         return None
-    arguments = _op_arguments(form, module, x)
-    return None if isinstance(arguments, str) else arguments
+    operands = _operands(form, module, x)
+    if isinstance(operands, str):
+        return None
+    weight, _, eps = operands
+    return weight, eps, form.offset, form.casting_mode
 
 
 def _prefers_op() -> bool:
     return not guards.compiling() or has_data_dependent_sizes()
 
 
+def _inputs(form: NormForm, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """x and the gate, or None if the call has other arguments."""
+    if form.gate is None:
+        return (args[0], None) if len(args) == 1 and not kwargs else None
+    by_keyword = form.gate.parameters[len(args) :]
+    if len(args) > 2 or any(name not in by_keyword for name in kwargs):
+        return None
+    x, gate = *args, *[kwargs.get(name) for name in by_keyword]
+    return None if x is None else (x, gate)
+
+
 def norm_members(stock: Any, form: NormForm) -> dict[str, Any]:
     """The members of a norm's edits."""
-    op: Any = functional.layer_norm if form.is_layer_norm else functional.rms_norm
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if _prefers_op():
-            arguments: Any = "a norm has more than one plain argument; pass norms=False"
-            if len(args) == 1 and not kwargs:
-                arguments = _op_arguments(form, self, args[0])
-            if not isinstance(arguments, str):
-                return op(args[0], *arguments)
-            fallback.warn("norms", arguments)
+            operands: Any = "a norm has more than one plain argument; pass norms=False"
+            inputs = _inputs(form, args, kwargs)
+            if inputs is not None:
+                operands = _operands(form, self, *inputs)
+            if not isinstance(operands, str):
+                weight, bias, eps = operands
+                ops = NormOps(functional.rms_norm, functional.layer_norm, functional.gated_rms_norm)
+                return normalize(form, ops, eps, *inputs, weight, bias)
+            fallback.warn("norms", operands)
         return stock.forward(self, *args, **kwargs)
 
     return {"forward": forward, _FORM: form}

@@ -1,61 +1,57 @@
-"""Recognises rotary functions by probing them, and finds the per-head norms that come before."""
+"""Finds the calls of rotary functions, and the per-head norms that come before them."""
 
 import ast
-import itertools
-from functools import partial
+import inspect
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
-from torch_library_defs import rotary as definitions
-
-from ...engine import bindings, probe
+from ...engine import bindings
 from ...engine.plan import Plan
 from ...engine.source import Method, assigned_name, mentions
 from ..norms.match import is_rms_norm
-from .runtime import RotaryForm, norm_then_rotate, rotate, rotate_with
+from .form import RotaryForm
+from .probe import Call, Place, find_form
+from .runtime import norm_then_rotate, rotate
+
+# A rotation has to put its pairs of channels together again, in one of these ways.
+_JOINS = ("cat", "concat", "concatenate", "stack", "view_as_real", "roll", "flip", "empty_like")
+# For each number of tensors, how many of them may be heads. The others are tables.
+_HEAD_COUNTS = {4: (2,), 3: (2, 1), 2: (1,)}
 
 
-def _samples(form: RotaryForm, rotary_dim: int, head_size: int) -> list[Tensor]:
-    """Random q, k and tables in the form's layout."""
-    tokens = (5,) if form.heads_dim == 0 else (2, 5)
-    q, k = (probe.sample(*tokens, heads, head_size) * 100 for heads in (4, 3))
-    if form.heads_dim == 1:
-        q, k = q.transpose(1, 2), k.transpose(1, 2)
-    if form.table_layout == "complex":
-        return [q, k, probe.sample(*tokens, rotary_dim // 2, dtype=torch.complex64)]
-    width = rotary_dim // 2 if form.table_layout == "pair" else rotary_dim
-    return [q, k, probe.sample(*tokens, width), probe.sample(*tokens, width)]
+def _parameters(function: Any) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return []
 
 
-def _reference(form: RotaryForm) -> Any:
-    return partial(rotate_with, form, definitions.rope_reference, definitions.llama4_reference)
+def _readings(function: Any, call: ast.Call) -> Iterator[Call]:
+    """The ways in which the arguments may be heads, then tables, then options that are None."""
+    # In `rotary(q, k, *tables)`, the last stands for cos and sin.
+    args = [each for arg in call.args for each in [arg] * (1 + isinstance(arg, ast.Starred))]
+    if any(keyword.arg is None for keyword in call.keywords):
+        return
+    parameters = _parameters(function)
+    order: dict[Any, int] = {each.name: at for at, each in enumerate(parameters)}
+    keywords: list[Any] = sorted(call.keywords, key=lambda each: order.get(each.arg, len(order)))
+    given: dict[Place, ast.expr] = dict(enumerate(args)) | {k.arg: k.value for k in keywords}
+    constants = tuple((at, x.value) for at, x in given.items() if isinstance(x, ast.Constant))
+    variables = tuple(at for at, x in given.items() if not isinstance(x, ast.Constant))
+    optional = {p for at, x in enumerate(parameters) if x.default is None for p in (at, x.name)}
+    for count, head_counts in _HEAD_COUNTS.items():
+        tensors, unset = variables[:count], variables[count:]
+        if len(tensors) == count and optional.issuperset(unset):
+            for heads in head_counts:
+                yield Call(tensors[:heads], tensors[heads:], unset, constants)
 
 
-def _recognise(function: Any, table_count: int, keywords: tuple[Any, ...]) -> RotaryForm | None:
-    """Tries each layout in turn, and then finds out what else the function accepts."""
-    stock, code = partial(function, **dict(keywords)), bindings.reach(function)
-    if not code.is_pure:
-        return None
-    layouts = itertools.product((1, 2, 0), (False, True), ("channel", "pair", "first half"))
-    with probe.probing():
-        for layout in layouts if table_count == 2 else [(2, True, "complex")]:
-            form = RotaryForm(function, code.key, keywords, *layout)
-            ours = _reference(form)
-            if all(probe.agree(stock, ours, *_samples(form, size, size)) for size in (12, 128)):
-                q, k, *tables = _samples(form, 12, 12)
-                in_bf16 = probe.attempt(stock, q.bfloat16(), k.bfloat16(), *tables)
-                unbatched = form._replace(heads_dim=0)
-                unbatched_inputs = _samples(unbatched, 12, 12)
-                return form._replace(
-                    allows_unbatched=form.heads_dim == 2
-                    and form.table_layout != "complex"
-                    and probe.agree(stock, _reference(unbatched), *unbatched_inputs),
-                    allows_partial=probe.agree(stock, ours, *_samples(form, 8, 20)),
-                    keeps_dtype=bool(in_bf16 and in_bf16[0].dtype == torch.bfloat16),
-                )
-    return None
+def _is_worth_a_probe(function: Any, is_unpacked: bool) -> bool:
+    """A probe runs the function, so it is tried only on those that look the part."""
+    if bindings.is_liger_kernel(function) or isinstance(function, type):
+        return False
+    code = bindings.reach(function)
+    return (is_unpacked or not code.words.isdisjoint(_JOINS)) and not code.may_communicate
 
 
 class _NormedHeads(NamedTuple):
@@ -88,7 +84,9 @@ def _fuse_norms(method: Method, call: ast.Call, form: RotaryForm) -> bool:
     The statement must be `q, k = rotary(q, k, cos, sin)`. It overwrites q and k, so no later code
     can read their normalised values.
     """
-    if form.interleaved or form.heads_dim == 0:
+    is_plain = form.rotation.pairs == "halves" and form.rotation.partial != "trailing"
+    is_in_order = form.heads + form.tables == (0, 1, 2, 3) and not form.unset
+    if not (is_plain and is_in_order) or form.layouts[0].heads_dim == 0:
         return False
     for block in method.blocks():
         for index, statement in enumerate(block):
@@ -106,28 +104,30 @@ def _fuse_norms(method: Method, call: ast.Call, form: RotaryForm) -> bool:
                         method.replace(normed.value, normed.x)
                     rotary = (method.constant(form), call.func)
                     norms = (of_q.norm, of_k.norm, ast.Constant(of_q.transposed))
-                    method.replace(call, method.call(norm_then_rotate, *rotary, *norms, *call.args))
+                    arguments = (*rotary, *norms, *call.args)
+                    fused = method.call(norm_then_rotate, *arguments, keywords=call.keywords)
+                    method.replace(call, fused)
                     return True
     return False
 
 
-def _rewrite(plan: Plan, method: Method, call: ast.Call) -> bool:
+def _rewrite(plan: Plan, method: Method, call: ast.Call, is_unpacked: bool) -> bool:
     """Replaces the call if it is of a rotary function, and returns whether it was."""
-    keywords = [(k.arg, k.value.value) for k in call.keywords if isinstance(k.value, ast.Constant)]
-    if len(call.args) not in (3, 4) or len(keywords) != len(call.keywords):
+    function = method.resolve(call.func)
+    readings = list(_readings(function, call))
+    if not readings or not plan.probe_once(_is_worth_a_probe, function, is_unpacked):
         return False
-    function, table_count = method.resolve(call.func), len(call.args) - 2
-    if bindings.is_liger_kernel(function):
-        return False
-    form = plan.probe_once(_recognise, function, table_count, tuple(keywords))
+    form = next(filter(None, (plan.probe_once(find_form, function, r) for r in readings)), None)
     if form is None:
         return False
     form = form._replace(eager_only=plan.options["compile"])
     if plan.options["norms"] and _fuse_norms(method, call, form):
         plan.report_replaced("rotary", "qk_norm_rope")
-    else:
-        method.replace(call, method.call(rotate, method.constant(form), call.func, *call.args))
-        plan.report_replaced("rotary", "llama4_rope" if form.table_layout == "complex" else "rope")
+        return True
+    arguments = (method.constant(form), call.func, *call.args)
+    method.replace(call, method.call(rotate, *arguments, keywords=call.keywords))
+    of_two = "llama4_rope" if form.rotation.table_layout == "complex" else "rope"
+    plan.report_replaced("rotary", of_two if len(form.heads) == 2 else "rope_single")
     return True
 
 
@@ -135,13 +135,12 @@ def add_to(plan: Plan) -> None:
     method = plan.method("forward")
     if method is None:
         return
-    # A probe runs the function, so it is tried only on calls whose result is unpacked.
     unpacked = [s.value for s in method.nodes(ast.Assign) if isinstance(s.targets[0], ast.Tuple)]
     for call in method.nodes(ast.Call):
         if not isinstance(call.func, ast.Name) or not callable(method.resolve(call.func)):
             continue
         name = call.func.id
-        replaced = call in unpacked and _rewrite(plan, method, call)
+        replaced = _rewrite(plan, method, call, call in unpacked)
         if not replaced and ("rotary" in name or "rope" in name):
             reason = f"{name}, as it is called, is none of the rotary ops"
             if bindings.is_liger_kernel(function := method.resolve(call.func)):
