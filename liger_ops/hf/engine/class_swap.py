@@ -259,6 +259,12 @@ def warn_if_hidden(module: nn.Module, reason: str) -> bool:
     return bool(is_stock or hiding_forward(module)) and fallback.warn(kinds, reason)
 
 
+def runs_as(module: nn.Module, stock: type) -> bool:
+    """Whether the module is of this class, with or without the patch."""
+    cls = type(module)
+    return cls is stock or (getattr(cls, _STOCK, None) is stock and not has_foreign_forward(cls))
+
+
 def has_foreign_forward(cls: Any) -> bool:
     """Whether someone has given the patched class, and not the stock one, another `forward`."""
     return hasattr(cls, _FORWARD) and cls.forward is not getattr(cls, _FORWARD)

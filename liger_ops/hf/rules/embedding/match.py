@@ -1,10 +1,24 @@
-"""Finds `nn.Embedding`, and its subclasses that call `super().forward`."""
+"""Finds `nn.Embedding`, and its subclasses that call `super().forward` or index the table."""
+
+import ast
 
 from torch import nn
 
 from ...engine import bindings
 from ...engine.plan import Plan
-from .runtime import CODE, Lookup, is_plain_lookup
+from .runtime import CODE, Lookup, is_plain_lookup, take_rows
+
+
+def _rewrite_indexing(plan: Plan) -> bool:
+    """Edits each `self.weight[ids]`, and returns whether there was any."""
+    method, found = plan.method("forward"), False
+    for node in method.nodes(ast.Subscript) if method else ():
+        match node:
+            case ast.Subscript(ast.Attribute(owner, "weight"), ast.Name(), ast.Load()):
+                if method and method.resolve(owner) is plan.module:
+                    method.replace(node, method.call(take_rows, node.value, node.slice))
+                    found = True
+    return found
 
 
 def add_to(plan: Plan) -> None:
@@ -19,6 +33,8 @@ def add_to(plan: Plan) -> None:
         plan.mixin = Lookup
         forward = {"forward": Lookup.forward} if inherits else {}
         plan.add_members((Lookup, code.key), lambda: {CODE: code.key, **forward})
+        plan.report_replaced("embeddings", "embedding")
+    elif _rewrite_indexing(plan):
         plan.report_replaced("embeddings", "embedding")
     else:
         plan.report_left("embeddings", "its forward does not use nn.Embedding's")

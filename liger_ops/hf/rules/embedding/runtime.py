@@ -1,7 +1,8 @@
-"""The base class that a patched `nn.Embedding` gets."""
+"""The base class that a patched `nn.Embedding` gets, and the lookup that replaces indexing."""
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from liger_ops import functional
@@ -34,3 +35,16 @@ class Lookup(nn.Embedding):
                 return functional.embedding(self.weight, input, self.padding_idx)
             fallback.warn("embeddings", reason)
         return nn.Embedding.forward(self, input)
+
+
+def take_rows(table: Any, index: Any) -> Any:
+    """`table[index]`."""
+    reason = fallback.unsupported(table)
+    if type(index) is not Tensor or index.dtype not in (torch.int32, torch.int64):
+        reason = "a table's index is not a tensor of integers; pass embeddings=False"
+    elif index.device != table.device:
+        reason = "a table's index is on another device; move it"
+    if reason:
+        fallback.warn("embeddings", reason)
+        return table[index]
+    return functional.embedding(table, torch.where(index < 0, index + table.shape[0], index))

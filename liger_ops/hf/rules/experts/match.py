@@ -15,7 +15,7 @@ from ...engine import bindings, probe
 from ...engine.class_swap import hiding_forward, stock_class, wrappers
 from ...engine.plan import Plan
 from ...engine.weights import full_shape, own_weights
-from ..gated.match import describe
+from ..gated.probe import describe
 from .probe import Layout, Subject, recognise
 from .runtime import FORM, ExpertsForm, Names, members
 
@@ -23,14 +23,6 @@ from .runtime import FORM, ExpertsForm, Names, members
 _IMPLEMENTATIONS = (None, "eager", "grouped_mm", "batched_mm", "auto")
 # Expert parallelism changes these, and each call checks the first for itself.
 _NOT_SETTINGS = ("num_experts", "_is_expert_parallel", "config")
-# A probe takes the path of a single process.
-_COLLECTIVES = (
-    "distributed",
-    "is_initialized",
-    "get_world_size",
-    "all_reduce",
-    "all_to_all_single",
-)
 
 
 def _shapes(module: nn.Module) -> dict[str, Any]:
@@ -89,11 +81,11 @@ def _form(plan: Plan, module: Any) -> ExpertsForm | str:
     if settings is None or None in parts.values() or not checked.issuperset(read):
         return "it holds modules or runs code with state of their own"
 
-    if code.foreign_functions and not code.words.isdisjoint(_COLLECTIVES):
+    if code.may_communicate:
         return "its own code may communicate with other ranks"
 
     described = tuple(
-        (name, type(part), probe.own_attributes(part))
+        (name, stock_class(part), probe.own_attributes(part))
         if isinstance(part, nn.Module)
         else (name, part, None)
         for name, part in held.items()
@@ -131,4 +123,6 @@ def add_to(plan: Plan) -> None:
         plan.report_left("experts", form)
         return
     plan.add_members((FORM, form), partial(members, plan.stock, form))
+    for part in plan.module.children():
+        plan.absorb(part)
     plan.report_replaced("experts", "moe_experts")

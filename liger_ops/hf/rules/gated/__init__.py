@@ -1,1 +1,1 @@
-"""Runs `activation(gate) * up` as `swiglu` or `geglu`."""
+"""Runs `activation(gate) * up`, clamped gates and `relu(x) ** 2` as ops."""

@@ -1,5 +1,6 @@
-"""What an edited method calls in place of `activation(gate) * up`."""
+"""What an edited method calls in place of an MLP's activation and its gate."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -9,9 +10,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from liger_ops import functional
+from torch_library_defs.core.precision import autocasting
 from torch_library_defs.core.torch_internals import traces_checkpoint
 
 from ...engine import bindings, fallback, guards
+from ...engine.class_swap import runs_as
 from ...engine.recomputation import counts_as_hooked
 
 # SiLU, and GELU under each value of its `approximate` argument.
@@ -20,10 +23,11 @@ ACTIVATIONS: dict[str, Any] = {
     "tanh": partial(F.gelu, approximate="tanh"),
     "none": F.gelu,
 }
+RELU_SQUARED = "relu_squared"
 
 
 class ActivationForm(NamedTuple):
-    # A key of `ACTIVATIONS`, or None for one that was probed as a part of a larger whole.
+    # A key of `ACTIVATIONS`, `RELU_SQUARED`, or None if it was probed as a part of a larger whole.
     kind: Any
     # The class of the module that was probed, or the function itself.
     probed: Any
@@ -32,10 +36,22 @@ class ActivationForm(NamedTuple):
     settings: guards.Settings
 
 
+class FragmentForm(NamedTuple):
+    """Some of a method's code, as `function(module, x)`, and what that computes."""
+
+    function: Callable[[Any, Any], Any]
+    code: str
+    # The attributes of the module that it reads, and the activations among them that it calls.
+    settings: guards.Settings
+    parts: tuple[tuple[str, ActivationForm], ...]
+    # The arguments of `clamped_swiglu` after the first. None stands for `relu_squared`.
+    clamp: tuple[float, float | None, float, bool] | None = None
+
+
 def why_called(form: ActivationForm, activation: Any) -> str:
     """Why an op cannot stand in for the activation."""
     is_module = isinstance(activation, nn.Module)
-    if (type(activation) if is_module else activation) is not form.probed:
+    if not (runs_as(activation, form.probed) if is_module else activation is form.probed):
         return "an activation has been replaced; call patch again"
     # An activation has no weights, so a hook that would place them has nothing to do.
     if is_module and counts_as_hooked(
@@ -55,6 +71,16 @@ def why_not(form: ActivationForm, activation: Any, gate: Any, up: Any) -> str:
     return ""
 
 
+def _recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """What compiled code runs in place of an op."""
+    # The checkpoint makes backward recompute the result rather than save it. Inductor does that
+    # within its backward kernel, whereas the op would need a pass of its own. Inside another
+    # checkpoint, torch 2.11 would save this one's inputs.
+    if torch.is_grad_enabled() and not traces_checkpoint():
+        return checkpoint(function, *inputs, use_reentrant=False)
+    return function(*inputs)
+
+
 def gated_product(form: ActivationForm, *, activation: Any, gate: Any, up: Any) -> Any:
     if reason := why_not(form, activation, gate, up):
         fallback.warn("gated", reason)
@@ -67,9 +93,53 @@ def gated_product(form: ActivationForm, *, activation: Any, gate: Any, up: Any) 
     def product(gate: Tensor, up: Tensor) -> Tensor:
         return ACTIVATIONS[form.kind](gate) * up
 
-    # The checkpoint makes backward recompute the product rather than save it. Inductor does that
-    # within its backward kernel, whereas the op would need a pass of its own. Inside another
-    # checkpoint, torch 2.11 would save this one's inputs.
-    if torch.is_grad_enabled() and not traces_checkpoint():
-        return checkpoint(product, gate, up, use_reentrant=False)
-    return product(gate, up)
+    return _recomputed(product, gate, up)
+
+
+def activate_alone(activation: Any, gate: Any) -> Any:
+    """For a branch between the activation and the product, which was not taken at the patch."""
+    fallback.warn("gated", "an MLP now changes its activation's result; call patch again")
+    return activation(gate)
+
+
+def _why_unsupported(x: Any, unsplit_dims: int) -> str:
+    is_supported = guards.plain_floats(x) or guards.sharded_alike((x,), (), unsplit_dims)
+    return "" if is_supported else fallback.unsupported(x)
+
+
+def _relu_squared(x: Tensor) -> Tensor:
+    if guards.compiling():
+        return _recomputed(lambda x: F.relu(x).square(), x)
+    # A GPU's autocast squares in fp32. That matters for fp16, where a square soon overflows.
+    is_upcast = x.dtype is torch.float16 and x.device.type != "cpu" and autocasting(x)
+    return functional.relu_squared(x.float() if is_upcast else x)
+
+
+def relu_squared_members(stock: Any, form: ActivationForm) -> dict[str, Any]:
+    """The members of the edits of a module that computes `relu(x) ** 2`."""
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        reason = "an activation has more than one plain argument; pass gated=False"
+        if len(args) == 1 and not kwargs:
+            reason = guards.changed_setting(self, form.settings) or bindings.changed(form.code)
+            reason = reason or _why_unsupported(args[0], 0)
+        if not reason:
+            return _relu_squared(args[0])
+        fallback.warn("gated", reason)
+        return stock.forward(self, *args, **kwargs)
+
+    return {"forward": forward}
+
+
+def run_fragment(form: FragmentForm, module: nn.Module, x: Any) -> Any:
+    reason = guards.changed_setting(module, form.settings) or bindings.changed(form.code)
+    for name, part in form.parts:
+        reason = reason or why_called(part, getattr(module, name))
+    if reason := reason or _why_unsupported(x, 0 if form.clamp is None else 1):
+        fallback.warn("gated", reason)
+        return form.function(module, x)
+    if form.clamp is None:
+        return _relu_squared(x)
+    if guards.compiling():
+        return _recomputed(lambda x: form.function(module, x), x)
+    return functional.clamped_swiglu(x, *form.clamp)
