@@ -1,5 +1,6 @@
 """gated_rms_norm."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from .core.layout import empty_like
 from .core.op import Op
 from .core.precision import compute_dtype, rounded
 
-ACTIVATIONS = {"silu": F.silu, "sigmoid": torch.sigmoid}
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"silu": F.silu, "sigmoid": torch.sigmoid}
 
 
 def check(

@@ -4,6 +4,9 @@ A program sums the weight's gradient, so it stays with one group. The tokens' ti
 as many shares as there are programs for each group, and each share has a row of PARTIALS.
 """
 
+# Tuples grow in loops that Triton unrolls, where a local cannot be annotated.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 
