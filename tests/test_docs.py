@@ -21,6 +21,7 @@ RUN_ELSEWHERE = (
     "python -m liger_ops demo",
     "python examples/loss_curve.py",
     "python examples/finetune.py",
+    "python examples/own_model.py",
     "torchrun",
     "python -m tests.hf.table",
 )

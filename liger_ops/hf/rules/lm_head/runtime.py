@@ -118,7 +118,7 @@ def _normalised(loss: Any, count: Any) -> Tensor:
     return loss if count is None else loss / count
 
 
-def _options(arguments: LossArguments, rows: Tensor) -> tuple[Any, ...]:
+def _options(arguments: LossArguments, rows: Tensor) -> tuple[Tensor | None, int, Any, float]:
     """The arguments that both ops take, from the class weights on."""
     weight = None if arguments.weight is None else arguments.weight.to(rows.device)
     return weight, arguments.ignore_index, arguments.reduction, arguments.label_smoothing

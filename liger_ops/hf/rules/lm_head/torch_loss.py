@@ -97,11 +97,11 @@ def bind(function: Any, /, *args: Any, **kwargs: Any) -> LossArguments | str:
     if reason := why_not_intact():
         return reason
     if isinstance(function, _TracedLoss):
-        return _bind(*args, **kwargs, **function.options())
+        return _bind(*args, **(kwargs | function.options()))
     if not is_torch_loss(function):
         return "its loss has been replaced; call patch again, or undo that"
     if not isinstance(function, nn.Module):
         return _bind(*args, **kwargs)
     if has_hooks(function) or guards.forward_is_replaced(function):
         return fallback.hooked("its loss", function)
-    return _bind(*args, **kwargs, **{name: getattr(function, name) for name in _OPTIONS})
+    return _bind(*args, **(kwargs | {name: getattr(function, name) for name in _OPTIONS}))

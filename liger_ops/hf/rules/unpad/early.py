@@ -76,8 +76,8 @@ class EarlyValues:
                 return first is Ellipsis and self._has_same_tokens(logits, name)
             case ast.Name():
                 return value.id == name
-        logits = self._path.same_tokens.get(value)
-        return logits is not None and self._has_same_tokens(logits, name)
+        operand = self._path.same_tokens.get(value)
+        return operand is not None and self._has_same_tokens(operand, name)
 
     def _keeps_tokens(self, statement: ast.stmt, name: str) -> bool:
         kept = [

@@ -6,11 +6,16 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from torch_library_defs.core.torch_internals import constant_while_tracing, without_dispatch_modes
+from torch_library_defs.core.torch_internals import (
+    constant_while_tracing,
+    without_dispatch_modes,
+    wrapped,
+)
 
 from ...engine import bindings, fallback, guards, probe
 from ...engine.class_swap import stock_class
 from ...engine.twin import TwinMode, Twins
+from ...engine.weights import own_weights
 from ..lm_head.linear_maps import is_linear_layer
 
 _MIXES_TOKENS = "its head may read one token for another; patch with unpad=False"
@@ -25,7 +30,8 @@ def _outline(module: nn.Module) -> list[Any]:
     def functions(part: nn.Module) -> list[Any]:
         return [value for value in probe.own_attributes(part).values() if callable(value)]
 
-    return [(stock_class(m), probe.plain_attributes(m), functions(m)) for m in module.modules()]
+    parts = (part for part in module.modules() if wrapped(part) is None)
+    return [(stock_class(part), probe.plain_attributes(part), functions(part)) for part in parts]
 
 
 def _ignores_other_tokens(twin: nn.Module, x: Tensor, row: int, column: int) -> bool:
@@ -38,7 +44,8 @@ def _ignores_other_tokens(twin: nn.Module, x: Tensor, row: int, column: int) -> 
 def _is_token_wise(module: nn.Module) -> bool:
     twin = Twins().of(module)
     # The input is as wide as a dimension of some weight, if there is one.
-    widths = dict.fromkeys(size for weight in twin.parameters() for size in weight.shape[::-1])
+    weights = (weight for part in twin.modules() for weight in own_weights(part).values())
+    widths = dict.fromkeys(size for weight in weights for size in weight.shape[::-1])
     with TwinMode():
         for width in widths or [8]:
             x = probe.sample(*_SHAPE, width)
