@@ -162,7 +162,8 @@ def test_a_multimodal_model_leaves_its_masks_for_text_to_its_decoder():
     patched, _ = patched_copy(stock)
     # The holder sees packed documents even though the decoder would make a cache.
     packed = {**batch("packed"), "use_cache": True}
-    for inputs in (padded_batch("both sides", "real pairs"), packed):
+    text = {**right_padded(), "token_type_ids": torch.zeros(3, 20, dtype=torch.long)}
+    for inputs in (padded_batch("both sides", "real pairs"), packed, text):
         assert ATTENTION in compare(patched, stock, inputs).ops
     # Tokens of an image see each other, which only the holder's masks say.
     inputs = {**right_padded(), "token_type_ids": (torch.arange(20) < 4).long().expand(3, -1)}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from torch_library_defs.core.torch_internals import unwrapped
+from torch_library_defs.core.torch_internals import needs_static_shapes, unwrapped
 
 from ...engine import bindings, guards, probe
 from ...engine.class_swap import member
@@ -18,7 +18,9 @@ from .request import TAKES_REQUEST
 
 # Marks a model whose masks for plain text reach its decoder as `DeferredMasks`.
 DEFERS_MASKS = "_liger_defers_masks"
-_CREATE_MASKS = "create_masks_for_generate"
+_CREATE_MASKS = ("create_masks_for_generate", "create_masks_for_vision_model")
+# The argument that numbers the images, whose tokens see each other. It is -1 at text.
+_BLOCKS = "block_sequence_ids"
 
 
 class DeferredMasks(NamedTuple):
@@ -35,6 +37,13 @@ def _functions(config: Any) -> dict[str, Any]:
     return {layer_type: by_type.get(layer_type) for layer_type in config.layer_types}
 
 
+def _is_text(blocks: Any) -> bool:
+    """Reading the blocks waits for the device, which a graph cannot."""
+    if blocks is None:
+        return True
+    return not (guards.compiling() or needs_static_shapes(blocks) or (blocks >= 0).any())
+
+
 def defer_masks(probed: Any, code: str, create: Any, decoder: Any, /, **arguments: Any) -> Any:
     """Takes the place of `create(**arguments)`, whose result goes only to the decoder."""
     takes_them = member(unwrapped(decoder), TAKES_REQUEST) and all(
@@ -42,8 +51,8 @@ def defer_masks(probed: Any, code: str, create: Any, decoder: Any, /, **argument
     )
     if takes_them and create is probed and not bindings.changed(code):
         functions = _functions(arguments["config"])
-        if all(callable(function) for function in functions.values()):
-            return DeferredMasks(functions, arguments)
+        if all(map(callable, functions.values())) and _is_text(arguments.get(_BLOCKS)):
+            return DeferredMasks(functions, {**arguments, _BLOCKS: None})
     return create(**arguments)
 
 
@@ -53,7 +62,7 @@ def _is_one_mask_by_layer_type(create: Any, config: Any) -> bool:
     for given in (mask, None):
         positional = (config, probe.sample(*mask.shape, 1), given, None, packed)
         try:
-            stock = create(*positional)
+            stock = create(*positional, **{_BLOCKS: torch.full(mask.shape, -1)})
             ours = {name: function(*positional) for name, function in _functions(config).items()}
             if stock.keys() != ours.keys() or not all(stock[k].equal(ours[k]) for k in ours):
                 return False
@@ -73,11 +82,11 @@ def _only_reader(method: Method, name: str) -> ast.expr | None:
 
 def add_to(plan: Plan) -> None:
     method = plan.method("forward")
-    if method is None or _CREATE_MASKS not in method.names:
+    if method is None or method.names.isdisjoint(_CREATE_MASKS):
         return
     for statement in method.nodes(ast.Assign):
         name, call = assigned_name(statement), statement.value
-        if not (name and isinstance(call, ast.Call) and ast.unparse(call.func) == _CREATE_MASKS):
+        if not (name and isinstance(call, ast.Call) and ast.unparse(call.func) in _CREATE_MASKS):
             continue
         create, child = method.resolve(call.func), _only_reader(method, name)
         code = bindings.reach(create)
