@@ -44,8 +44,9 @@ def _builds_our_mask(function: MaskFunction, config: Any) -> bool:
         stock = create(**arguments)
         inputs = read_mask_inputs(arguments, False, checks_data=False, causal=function.is_causal)
         ours = dense_mask(inputs, window, length, mask.device)
-        if stock is None:  # SDPA takes no mask for a plain one.
-            plain = MaskInputs(None, None, None, function.is_causal)
+        if stock is None:  # It stands for a plain mask, which only SDPA can take to be causal.
+            dtype = None if function.is_causal else inputs.additive_dtype
+            plain = MaskInputs(None, None, dtype, function.is_causal)
             stock = dense_mask(plain, None, length, mask.device)
         if stock.dtype != ours.dtype or not bool((stock == ours).all()):
             return False
