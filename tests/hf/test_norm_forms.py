@@ -73,8 +73,8 @@ def test_a_gate_by_keyword_or_none():
         assert not same_call(patched, stock, rows(), rows()[..., :1])
 
 
-@pytest.mark.filterwarnings("ignore:patch. the stock code runs")
-def test_a_single_token_keeps_the_stock_shape():
+def test_a_single_token_keeps_the_stock_shape(recwarn):
+    """Some releases drop its dimension, and the stock code then runs with a warning."""
     stock, patched, _ = patched_pair(GATED_NORMS["falcon_h1, gate first"]())
     for index in (slice(1), 0):
         same_call(patched, stock, rows()[:, index], rows()[:, index])
@@ -210,6 +210,80 @@ class ConfiguredNorm(nn.Module):
 
 def test_an_eps_that_cannot_be_checked_is_not_taken_for_a_literal():
     assert [entry.kind for entry in patched_pair(ConfiguredNorm())[2].left] == ["norms"]
+
+
+class Squash(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shift, self.gain = (nn.Parameter(torch.ones(WIDTH)) for _ in range(2))
+        self.slope = nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        return self.shift + self.gain * (x * self.slope).tanh()
+
+
+def level(x):
+    return F.rms_norm(x, (x.size(-1),))
+
+
+class CallsAFunction(nn.Module):
+    def forward(self, x):
+        return x * level(level(x) + 1)
+
+
+OTHER_NORMS = {
+    "groups": (lambda: nn.GroupNorm(2, 2), "group_norm"),
+    "groups, no weight": (lambda: nn.GroupNorm(1, 2, affine=False), "group_norm"),
+    "dynamic tanh": (Squash, "dyt"),
+    "a function": (CallsAFunction, "rms_norm"),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_NORMS)
+def test_other_norms(name):
+    make, op = OTHER_NORMS[name]
+    stock, patched, report = patched_pair(make())
+    assert details(report.replaced) == {op} and not report.left
+    x = rows()[:, :2]
+    assert same_call(patched, stock, x) == {op}
+    assert not same_call(Compiled(patched), stock, x)
+    with torch.autocast("cpu"):
+        assert same_call(patched.bfloat16(), stock.bfloat16(), x.bfloat16()) == {op}
+
+
+@pytest.mark.parametrize("make", [Squash, CallsAFunction])
+def test_other_norms_on_a_token_count_that_depends_on_data(make):
+    stock, patched, report = patched_pair(make())
+    assert same_on_some_rows(patched, stock, rows()) == details(report.replaced)
+
+
+def test_other_norms_that_change_after_the_patch(monkeypatch):
+    stock, patched, _ = patched_pair(CallsAFunction())
+    monkeypatch.setitem(globals(), "level", torch.tanh)
+    with stock_runs():
+        assert not same_call(patched, stock, rows())
+    stock, patched, _ = patched_pair(nn.GroupNorm(5, 5))
+    stock.num_groups = patched.num_groups = 1
+    with stock_runs():
+        assert not same_call(patched, stock, rows())
+    stock, patched, _ = patched_pair(Squash())
+    with stock_runs():
+        assert not same_call(patched, stock, rows(torch.bfloat16))
+
+
+class SquashedTwice(Squash):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+class ActivatedGroupNorm(nn.GroupNorm):
+    def forward(self, x):
+        return F.silu(super().forward(x))
+
+
+@pytest.mark.parametrize("make", [SquashedTwice, lambda: ActivatedGroupNorm(2, 4)])
+def test_look_alikes_of_other_norms(make):
+    assert not patched_pair(make())[2].replaced
 
 
 class Block(nn.Module):

@@ -166,6 +166,10 @@ class ChannelsFirstNorm(nn.LayerNorm):
         return super().forward(x.movedim(1, -1)).movedim(-1, 1)
 
 
+class InstanceNorm(nn.InstanceNorm1d):
+    pass
+
+
 class OnePlusLayerNorm(nn.LayerNorm):
     def forward(self, x):
         return F.layer_norm(x, self.normalized_shape, 1 + self.weight, self.bias, self.eps)
@@ -224,7 +228,7 @@ LOOK_ALIKES = {
     **{cls.__name__: cls for cls in (OnePlusLayerNorm, ClampedActivation, ReusedActivation)},
     "two dimensions": lambda width: nn.LayerNorm((width, width)),
     "two dimensions, no weight": lambda width: nn.LayerNorm((8, 8), elementwise_affine=False),
-    "GroupNorm": lambda width: nn.GroupNorm(1, width),
+    "InstanceNorm": lambda width: InstanceNorm(width, affine=True),
 }
 
 

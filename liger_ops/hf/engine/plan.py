@@ -60,16 +60,16 @@ class Plan:
         _, result = self._shared_probes[key]
         return result
 
-    def absorb(self, part: nn.Module) -> None:
-        """Tells the plan of a module below this one that an op does its work without calling it."""
-        self._shared_probes[part] = None
+    def absorb(self) -> None:
+        """Tells later rules that an op does all the work of this module and of those below it."""
+        self._shared_probes.update(dict.fromkeys(self.module.modules()))
 
     @property
     def is_absorbed(self) -> bool:
         return self.module in self._shared_probes
 
-    def has_replaced(self, *kinds: str) -> bool:
-        return any(finding.is_replaced and finding.kind in kinds for finding in self.findings)
+    def has_replaced(self, kind: str) -> bool:
+        return any(finding.is_replaced and finding.kind == kind for finding in self.findings)
 
     def report_replaced(self, kind: str, detail: str) -> None:
         self.findings.append(Finding(kind, True, detail))

@@ -70,6 +70,11 @@ def settings_of(module: nn.Module, cls: type, code: Reach, *excluded: str) -> Se
     return tuple(settings) if code.is_pure else None
 
 
+def unchecked(module: nn.Module, code: Reach, settings: Settings, *weights: str) -> set[str]:
+    """The attributes that the code may read, and that are neither settings nor weights."""
+    return (own_attributes(module).keys() & code.words) - {"forward", *weights, *dict(settings)}
+
+
 @contextlib.contextmanager
 def probing() -> Iterator[None]:
     """Runs on the CPU with gradients and a fixed seed, and then restores the caller's state."""

@@ -123,6 +123,5 @@ def add_to(plan: Plan) -> None:
         plan.report_left("experts", form)
         return
     plan.add_members((FORM, form), partial(members, plan.stock, form))
-    for part in plan.module.children():
-        plan.absorb(part)
+    plan.absorb()
     plan.report_replaced("experts", "moe_experts")

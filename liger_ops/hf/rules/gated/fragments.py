@@ -54,7 +54,8 @@ def _lift(
     parameter = operand.id if isinstance(operand, ast.Name) else _INPUT
     body = copy.deepcopy([*statements, ast.Return(value)], {id(operand): load(parameter)})
     stored = _variables(method, body, ast.Store)
-    if parameter in stored or _variables(method, body, ast.Load) - stored - {parameter}:
+    others = _variables(method, body, ast.Load) - stored - {parameter}
+    if others or parameter in (*stored, method.self_name):
         return None
     settings, parts = {}, {}
     for node in (node for statement in body for node in walk(statement)):

@@ -148,10 +148,7 @@ def _looks_gated(plan: Plan) -> bool:
 
 
 def add_to(plan: Plan) -> None:
-    is_op = plan.has_replaced("experts") or (
-        plan.has_replaced("norms") and not own_modules(plan.module)
-    )
-    if is_op or plan.is_absorbed:
+    if plan.is_absorbed:
         return
     if form := _relu_squared_form(plan, plan.module):
         plan.add_members(form, partial(relu_squared_members, plan.stock, form))

@@ -1,1 +1,1 @@
-"""Runs RMS, gated and layer norms as ops, and fuses a residual sum into the RMS norm after it."""
+"""Runs norms as ops, and fuses a residual sum into the RMS norm that follows it."""

@@ -54,6 +54,16 @@ class NormForm(NamedTuple):
         return not (self.is_layer_norm or is_varied or len(self.channels_first) > 0)
 
 
+class DirectForm(NamedTuple):
+    """A module that is `group_norm` or `dyt` of x and some of its attributes."""
+
+    op: str
+    # The name of the attribute for each argument after x, or None.
+    arguments: tuple[str | None, ...]
+    code: str
+    settings: guards.Settings
+
+
 class NormOps(NamedTuple):
     """The ops, or in a probe their references."""
 

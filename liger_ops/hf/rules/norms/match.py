@@ -4,6 +4,7 @@ import ast
 import inspect
 from collections.abc import Hashable
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 from torch import nn
@@ -15,9 +16,10 @@ from ...engine.class_swap import stock_class
 from ...engine.plan import Plan
 from ...engine.source import Method, load
 from ...engine.weights import full_shape, own_weights
+from .direct import find_direct_form
 from .form import NormForm
 from .probe import Subject, find_form
-from .runtime import add_then_norm, norm_members
+from .runtime import add_then_norm, call_norm, direct_members, norm_members
 
 # The width of the probe's input for a norm that has no shape of its own.
 _DEFAULT_WIDTH = 24
@@ -33,6 +35,14 @@ _forms: dict[Hashable, NormForm | None] = {}
 def _inputs(stock: Any) -> tuple[str, ...]:
     _, *parameters = inspect.signature(stock.forward).parameters.values()
     return tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
+
+
+def _may_be_norm(code: bindings.Reach) -> bool:
+    return not (code.words.isdisjoint(_REDUCTIONS) or code.may_communicate)
+
+
+def _op_name(form: NormForm) -> str:
+    return "layer_norm" if form.is_layer_norm else "gated_rms_norm" if form.gate else "rms_norm"
 
 
 def _subject(module: nn.Module) -> Subject | None:
@@ -51,10 +61,10 @@ def _subject(module: nn.Module) -> Subject | None:
     if buffers and not code.words.isdisjoint((*buffers, "buffers", "named_buffers")):
         return None
     settings = probe.settings_of(module, stock, code, *weights)
-    may_be_norm = not (code.words.isdisjoint(_REDUCTIONS) or code.may_communicate)
+    may_be_norm = _may_be_norm(code)
     if settings is None or (len(inputs) > 1 and not may_be_norm):
         return None
-    unchecked = (code.words & attributes.keys()) - {"forward", *weights, *dict(settings)}
+    unchecked = probe.unchecked(module, code, settings, *weights)
     shape = next(iter(shapes), vars(module).get("normalized_shape"))
     width = shape[-1] if isinstance(shape, tuple) else _DEFAULT_WIDTH
     return Subject(inputs, (*weights,), width, settings, code.key, may_be_norm and not unchecked)
@@ -74,6 +84,38 @@ def _recognise(module: Any) -> NormForm | None:
 def is_rms_norm(module: Any) -> bool:
     form = _recognise(module)
     return form is not None and form.is_plain_rms_norm
+
+
+class _Calling(nn.Module):
+    """Lets a function be probed as a module is."""
+
+    def __init__(self, function: FunctionType) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: Any) -> Any:
+        return self.function(x)
+
+
+def _recognise_function(function: FunctionType) -> NormForm | None:
+    code = bindings.reach(function)
+    if not (code.is_pure and _may_be_norm(code)):
+        return None
+    form = find_form(_Calling(function), Subject(("x",), (), _DEFAULT_WIDTH, (), code.key, True))
+    return None if form is None or form.channels_first else form
+
+
+def _replace_functions(plan: Plan, method: Method) -> None:
+    """Edits the calls of a global function that is a norm with no weight."""
+    for call in method.nodes(ast.Call):
+        match call:
+            case ast.Call(ast.Name(name), [x], []) if not isinstance(x, ast.Starred):
+                function = method.resolve(call.func)
+                is_function = isinstance(function, FunctionType)
+                if form := is_function and plan.probe_once(_recognise_function, function):
+                    probed = method.constant(form), method.constant(function)
+                    method.replace(call, method.call(call_norm, *probed, call.func, *call.args))
+                    plan.report_replaced("norms", f"{_op_name(form)} for {name}")
 
 
 def _first_call(value: ast.expr) -> ast.Call | None:
@@ -106,11 +148,8 @@ def _norm_call_after(method: Method, total: str, following: list[ast.stmt]) -> a
     return None
 
 
-def _fuse_residual_sums(plan: Plan) -> None:
+def _fuse_residual_sums(plan: Plan, method: Method) -> None:
     """Turns `total = a + b` and the `self.norm(total)` after it into one `add_then_norm`."""
-    method = plan.method("forward")
-    if method is None:
-        return
     for block in method.blocks():
         for index, statement in enumerate(block):
             match statement:
@@ -132,14 +171,18 @@ def add_to(plan: Plan) -> None:
     form = _recognise(plan.module)
     if form is not None:
         plan.add_members(form, partial(norm_members, plan.stock, form))
-        op = "layer_norm" if form.is_layer_norm else "gated_rms_norm" if form.gate else "rms_norm"
-        plan.report_replaced("norms", op)
+        plan.absorb()
+        plan.report_replaced("norms", _op_name(form))
+    elif direct := not own_modules(plan.module) and find_direct_form(plan.module):
+        plan.add_members(direct, partial(direct_members, plan.stock, direct))
+        plan.report_replaced("norms", direct.op)
     elif plan.stock.__name__.endswith(("Norm", "NormGated")):
-        reason = "it is not rms_norm or layer_norm"
+        reason = "it is not rms_norm, layer_norm or group_norm"
         if bindings.is_liger_kernel(plan.stock):
             reason = bindings.replaced("it", plan.stock)
         elif len(_inputs(plan.stock)) > 1:
             reason = "it takes a second input, and is not gated_rms_norm"
         plan.report_left("norms", bindings.reach(plan.stock).changed_torch or reason)
-    else:
-        _fuse_residual_sums(plan)
+    elif method := plan.method("forward"):
+        _fuse_residual_sums(plan, method)
+        _replace_functions(plan, method)

@@ -48,6 +48,14 @@ class _Upcasting(TorchFunctionMode):
         return result.float() if is_norm else result
 
 
+def copy_with(module: nn.Module, weights: dict[str, Tensor], attributes: dict[str, Any]) -> Any:
+    """A stock module like this one, but for those."""
+    copied = object.__new__(stock_class(module))
+    vars(copied).update(vars(module), **attributes, **weights)
+    set_own_parameters(copied, {**dict(own_parameters(module).items()), **weights})
+    return copied
+
+
 class _Trial:
     """Runs the module's stock code and a form on the same tensors: x, any gate, and the weights."""
 
@@ -57,11 +65,7 @@ class _Trial:
         self.input_count = 1 if form.gate is None else 2
 
     def _copy(self, weights: Any, attributes: dict[str, Any]) -> Any:
-        copied = object.__new__(stock_class(self.module))
-        given = dict(zip(self.names, weights, strict=True))
-        vars(copied).update(vars(self.module), **attributes, **given)
-        set_own_parameters(copied, {**dict(own_parameters(self.module).items()), **given})
-        return copied
+        return copy_with(self.module, dict(zip(self.names, weights, strict=True)), attributes)
 
     def stock(self, *tensors: Any, **attributes: Any) -> Any:
         copied = self._copy(tensors[self.input_count :], attributes)

@@ -19,22 +19,25 @@ from torch_library_defs.core.torch_internals import constant_while_tracing, has_
 
 from ...engine import bindings, fallback, guards
 from ...engine.class_swap import EDITS, member
-from .form import GateForm, NormForm, NormOps, eps_of, normalize
+from .form import DirectForm, GateForm, NormForm, NormOps, eps_of, normalize
 
 # The member of a norm's edits that holds its form.
 _FORM = "_liger_norm"
+_MORE_ARGUMENTS = "a norm has more than one plain argument; pass norms=False"
+_OTHER_DTYPE = "a norm's weight and input differ in dtype; give them the same one"
 
 
 @cache
-def _rms_norm_dtype(device: torch.device) -> torch.dtype:
-    """What autocast makes of a 16-bit input, which depends on the device and on torch's release."""
+def _autocast_dtype(op: str, device: torch.device) -> torch.dtype:
     with torch.autocast(device.type):
-        return F.rms_norm(torch.ones(1, 1, dtype=torch.float16, device=device), (1,)).dtype
+        x = torch.ones(1, 1, 2, dtype=torch.get_autocast_dtype(device.type), device=device)
+        return (F.rms_norm(x, (2,)) if op == "rms_norm" else F.group_norm(x, 1)).dtype
 
 
 @constant_while_tracing
-def _upcasts_rms_norm(device: torch.device) -> bool:
-    return _rms_norm_dtype(device) is torch.float32
+def _is_upcast(op: str, device: torch.device) -> bool:
+    """Whether autocast runs PyTorch's op in fp32, which depends on the device and the release."""
+    return _autocast_dtype(op, device) is torch.float32
 
 
 def _why_not_gated(form: GateForm, x: Tensor, gate: Any) -> str:
@@ -47,7 +50,7 @@ def _why_not_gated(form: GateForm, x: Tensor, gate: Any) -> str:
     return ""
 
 
-def _operands(form: NormForm, module: nn.Module, x: Any, gate: Any = None) -> tuple[Any, ...] | str:
+def _operands(form: NormForm, module: Any, x: Any, gate: Any = None) -> tuple[Any, ...] | str:
     """The weight, the bias and eps, or the reason why this call has to run the stock code."""
     if reason := guards.changed_setting(module, form.settings) or bindings.changed(form.code):
         return reason
@@ -68,9 +71,9 @@ def _operands(form: NormForm, module: nn.Module, x: Any, gate: Any = None) -> tu
     if form.gate is not None and (reason := _why_not_gated(form.gate, x, gate)):
         return reason
     if not form.mixes_dtypes and any(t is not None and t.dtype != x.dtype for t in (weight, gate)):
-        return "a norm's weight and input differ in dtype; give them the same one"
+        return _OTHER_DTYPE
     may_be_upcast = form.follows_autocast and x.element_size() == 2 and autocasting(x)
-    if may_be_upcast and (form.is_layer_norm or _upcasts_rms_norm(x.device)):
+    if may_be_upcast and (form.is_layer_norm or _is_upcast("rms_norm", x.device)):
         return "autocast upcasts the input of PyTorch's norms; run a 16-bit model without autocast"
     eps = eps_of(form, module, x.dtype)
     if eps is None:
@@ -113,23 +116,68 @@ def _inputs(form: NormForm, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     return None if x is None else (x, gate)
 
 
+def _run_op(form: NormForm, x: Tensor, gate: Any, weight: Any, bias: Any, eps: float) -> Tensor:
+    ops = NormOps(functional.rms_norm, functional.layer_norm, functional.gated_rms_norm)
+    return normalize(form, ops, eps, x, gate, weight, bias)
+
+
 def norm_members(stock: Any, form: NormForm) -> dict[str, Any]:
     """The members of a norm's edits."""
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if _prefers_op():
-            operands: Any = "a norm has more than one plain argument; pass norms=False"
             inputs = _inputs(form, args, kwargs)
-            if inputs is not None:
-                operands = _operands(form, self, *inputs)
+            operands = _MORE_ARGUMENTS if inputs is None else _operands(form, self, *inputs)
             if not isinstance(operands, str):
-                weight, bias, eps = operands
-                ops = NormOps(functional.rms_norm, functional.layer_norm, functional.gated_rms_norm)
-                return normalize(form, ops, eps, *inputs, weight, bias)
+                return _run_op(form, *inputs, *operands)
             fallback.warn("norms", operands)
         return stock.forward(self, *args, **kwargs)
 
     return {"forward": forward, _FORM: form}
+
+
+def call_norm(form: NormForm, probed: Any, function: Any, x: Any) -> Any:
+    """`function(x)`, for a function that is a norm."""
+    if _prefers_op():
+        operands: Any = "a norm's function has been replaced; call patch again"
+        if function is probed:
+            operands = _operands(form, None, x)
+        if not isinstance(operands, str):
+            return _run_op(form, x, None, *operands)
+        fallback.warn("norms", operands)
+    return function(x)
+
+
+def _run_direct(form: DirectForm, module: nn.Module, x: Any) -> Tensor | str:
+    """The op's result, or the reason why this call has to run the stock code."""
+    if reason := guards.changed_setting(module, form.settings) or bindings.changed(form.code):
+        return reason
+    arguments: list[Any] = [name and getattr(module, name) for name in form.arguments]
+    weights = [each for each in arguments if isinstance(each, Tensor)]
+    if reason := fallback.unsupported(x, *weights):
+        return reason
+    if form.op == "group_norm":
+        is_upcast = x.element_size() == 2 and autocasting(x) and _is_upcast(form.op, x.device)
+        return functional.group_norm(x.float() if is_upcast else x, *arguments)
+    if any(weight.shape != x.shape[-1:] for weight in weights[1:]):
+        return "a norm's weight is not as wide as its input; pass norms=False"
+    # The op keeps x's dtype, where the stock code may promote it.
+    if any(torch.promote_types(weight.dtype, x.dtype) != x.dtype for weight in weights):
+        return _OTHER_DTYPE
+    return functional.dyt(x, *arguments)
+
+
+def direct_members(stock: Any, form: DirectForm) -> dict[str, Any]:
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if _prefers_op():
+            is_plain = len(args) == 1 and not kwargs
+            result = _run_direct(form, self, args[0]) if is_plain else _MORE_ARGUMENTS
+            if not isinstance(result, str):
+                return result
+            fallback.warn("norms", result)
+        return stock.forward(self, *args, **kwargs)
+
+    return {"forward": forward}
 
 
 def add_then_norm(norm: nn.Module, first: Any, second: Any) -> tuple[Any, Any]:
