@@ -53,8 +53,6 @@ class Family:
     """The kinds that the report lists as left."""
     to_compile: dict = field(default_factory=dict)
     """Settings without which the stock model does not compile to one graph."""
-    causal_path: bool = True
-    """Whether plain sequences need no dense mask under compile."""
 
 
 FAMILIES = [
@@ -152,10 +150,8 @@ FAMILIES = [
     Family(
         "bert",
         "BertForMaskedLM",
-        {"embedding", "layer_norm"},
+        {"embedding", "layer_norm", "fused_linear_cross_entropy"},
         {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
-        left={"loss_head"},
-        causal_path=False,
     ),
 ]
 FAMILY = {family.name: family for family in FAMILIES}
@@ -178,7 +174,7 @@ def fewest_layers(name):
 
 def ops_on_uneven_batches(name):
     """The ops that an eager training step runs on a padded or packed batch."""
-    stock_attention = "attention" in FAMILY[name].left or name == "bert"
+    stock_attention = "attention" in FAMILY[name].left
     return FAMILY[name].ops | (set() if stock_attention else VARLEN)
 
 

@@ -64,7 +64,7 @@ def test_compiled_step_needs_no_dense_mask(name):
     unmasked = unmasked and (None in compiled.sdpa_masks or ATTENTION in actual.ops)
     # Later releases give Gemma 2 eager attention, which needs its mask where the op cannot run.
     needs_mask = stock.config._attn_implementation == "eager" and "attention" in family.left
-    assert unmasked == (family.causal_path and not needs_mask)
+    assert unmasked != needs_mask
 
 
 @cpu_only

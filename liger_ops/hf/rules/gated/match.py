@@ -102,7 +102,9 @@ def _rewrite_product(plan: Plan, method: Method, product: ast.BinOp, factor: Any
         return True
     form = plan.probe_once(recognise, activation)
     if form is None or form.kind == RELU_SQUARED:
-        if "act" in spelling:
+        # `_looks_gated` reports other spellings in an MLP. Elsewhere, strict calls pass them.
+        is_plain = call is factor or (not branch and call in method.values_assigned_to(factor.id))
+        if "act" in spelling and is_plain:
             name = getattr(activation, "__name__", type(activation).__name__)
             plan.report_left("gated", f"its activation, {name}, is not SiLU or GELU")
         return False

@@ -84,8 +84,8 @@ class _Trial:
         return [x, *(probe.sample(*shape) * others for shape in shapes)]
 
     def agrees(self, tensors: list[Tensor], **attributes: Any) -> bool:
-        sides = (partial(side, **attributes) for side in (self.stock, self.ours))
-        return probe.agree(*sides, *tensors)
+        stock, ours = partial(self.stock, **attributes), partial(self.ours, **attributes)
+        return probe.agree(stock, ours, *tensors)
 
     def agrees_or_raises(self, tensors: list[Tensor]) -> bool:
         return self.agrees(tensors) or probe.attempt(self.stock, *tensors) is None
@@ -207,8 +207,8 @@ def _variants(subject: Subject) -> Iterator[dict[str, Any]]:
     has_bias, sizes = len(subject.weights) > 1, _group_sizes(subject)
     if len(subject.parameters) > 1:
         options = itertools.product(sizes, gated_rms_norm.ACTIVATIONS, (False, True))
-        for size, *gate in () if has_bias else options:
-            yield {"gate": GateForm(subject.parameters, *gate), "group_size": size}
+        for size, activation, is_first in () if has_bias else options:
+            yield {"gate": GateForm(subject.parameters, activation, is_first), "group_size": size}
         return
     rms_norms: list[dict[str, Any]] = [] if has_bias else [{"offset": 0.0}, {"offset": 1.0}]
     for ranks, kind in itertools.product(((), (4,), (3,)), (*rms_norms, {"is_layer_norm": True})):
@@ -225,7 +225,7 @@ def _candidates(module: nn.Module, subject: Subject) -> Iterator[NormForm]:
     eps_names += [""] if subject.is_self_contained else []
     orders = list(itertools.permutations(subject.weights))
     for name, variant, order in itertools.product(eps_names, _variants(subject), orders):
-        weight_name, bias_name, *_ = *order, None, None
+        weight_name, bias_name = [*order, None, None][:2]
         others = tuple(setting for setting in settings if setting[0] != name)
         form = NormForm(False, name, weight_name, bias_name, subject.code, others)
         form = form._replace(**variant)

@@ -112,7 +112,7 @@ def _inputs(form: NormForm, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     by_keyword = form.gate.parameters[len(args) :]
     if len(args) > 2 or any(name not in by_keyword for name in kwargs):
         return None
-    x, gate = *args, *[kwargs.get(name) for name in by_keyword]
+    x, gate = [*args, *[kwargs.get(name) for name in by_keyword]][:2]
     return None if x is None else (x, gate)
 
 

@@ -41,7 +41,7 @@ class _Trial:
 
     def stock(self, *tensors: Tensor) -> Any:
         call = self.call
-        given = dict(zip(call.heads + call.tables, tensors, strict=True))
+        given: dict[Any, Any] = dict(zip(call.heads + call.tables, tensors, strict=True))
         given |= {**dict.fromkeys(call.unset), **dict(call.constants)}
         args = [given.pop(at) for at in range(len(given)) if at in given]
         result = self.function(*args, **given)
