@@ -17,7 +17,7 @@ def step(way, device):
     model.compile(fullgraph=True, backend="aot_eager" if device.type == "cpu" else "inductor")
     torch.manual_seed(1)
     with liger_ops.use_reference(device.type == "cpu"):
-        loss = own_model.loss_of(way, model, own_model.random_batch(SIZES, device))
+        loss = model(*own_model.inputs_of(way, own_model.random_batch(SIZES, device)))
         loss.backward()
     return {"loss": loss, **{name: weight.grad for name, weight in model.named_parameters()}}
 

@@ -77,7 +77,9 @@ def find_paths(plan: Plan, method: Method) -> list[LogitsPath | str]:
         or _may_drop_logits(plan, method, path)
         or not (path.returned and _is_from_transformers(plan))
     ]
-    return paths or ["its loss is not over the logits of its output embeddings"]
+    # Beside transformers' own loss, any other cross entropy is an auxiliary one.
+    main = [path for path in paths if not isinstance(path, str) and path.is_token_loss]
+    return [*main] or paths or ["its loss is not over the logits of its output embeddings"]
 
 
 def wish(plan: Plan, method: Method, path: LogitsPath, returns_logits: ast.expr) -> ast.expr:
@@ -123,7 +125,8 @@ def _report_replaced(plan: Plan, method: Method, path: LogitsPath) -> None:
 def _plan_head(plan: Plan, method: Method, path: LogitsPath) -> runtime.HeadSite | None:
     """Reports one head. Its edits are made even if something is in the way, which may go later."""
     lm_head = resolve_head(method, path.head)
-    is_expected = path.is_token_loss or _makes_logits(plan)
+    # transformers' classifiers call `self.loss_function` too.
+    is_expected = _makes_logits(plan) or (path.is_token_loss and not _is_from_transformers(plan))
     if not (is_expected or path.head.callee is None or linear_maps.modules_of(lm_head)):
         return None
     plan.notes.setdefault(_LM_HEADS, []).append(lm_head)
