@@ -52,12 +52,10 @@ def test_norm_and_rotary_are_fused_only_when_both_are_on(off, runs):
 
 
 def test_the_report_names_each_module():
-    model = build("gpt_oss")
-    report = liger_ops.patch(model, experts=False)
+    model = build("llama", hidden_act="mish")
+    report = liger_ops.patch(model)
     assert isinstance(report.replaced, tuple) and isinstance(report.left, tuple)
-    assert [entry.path for entry in report.left] == [
-        f"model.layers.{i}.mlp.experts" for i in (0, 1)
-    ]
+    assert [entry.path for entry in report.left] == [f"model.layers.{i}.mlp" for i in (0, 1)]
     for entry in (*report.replaced, *report.left):
         assert type(model.get_submodule(entry.path)).__name__ == entry.module
         assert entry.kind in OPS_OF_KIND
@@ -65,12 +63,12 @@ def test_the_report_names_each_module():
 
 
 def test_strict_raises_before_changing_anything():
-    model = build("gpt_oss")
+    model = build("llama", hidden_act="mish")
     classes = [type(module) for module in model.modules()]
-    with pytest.raises(ValueError, match="GptOssExperts"):
-        liger_ops.patch(model, strict=True, experts=False)
+    with pytest.raises(ValueError, match="LlamaMLP"):
+        liger_ops.patch(model, strict=True)
     assert [type(module) for module in model.modules()] == classes
-    assert not liger_ops.patch(model, strict=True, gated=False, experts=False).left
+    assert not liger_ops.patch(model, strict=True, gated=False).left
 
 
 def test_strict_counts_attention_and_unpad_only_when_they_are_given():

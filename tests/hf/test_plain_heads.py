@@ -229,6 +229,15 @@ def test_any_other_use_of_the_logits_leaves_the_head(name, pair):
     assert FUSED_LOSS not in compare(patched, stock)
 
 
+def test_the_graph_may_break_between_the_head_and_the_loss(pair):
+    stock, patched, _ = pair("""
+        z = self.larger(x) / 2
+        loss_fct = nn.CrossEntropyLoss()
+        torch._dynamo.graph_break()
+        return loss_fct(z.mT, y)""")
+    assert FUSED_LOSS in compare(Compiled(patched, fullgraph=False), stock)
+
+
 def test_a_branch_that_reads_the_logits_gets_them(pair):
     stock, patched, _ = pair(FUSED["returned on request"])
     assert compare(patched, stock, True) == {"embedding", "cross_entropy"}

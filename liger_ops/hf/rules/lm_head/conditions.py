@@ -92,6 +92,15 @@ def _cases(method: Method, *conditions: Condition) -> Iterator[list[bool]]:
         ]
 
 
+def follows_from(conclusion: Condition, premise: Condition) -> bool:
+    """Whether the tests alone show that, however the module is set."""
+
+    def tests(clause: tuple[Test, ...]) -> set[tuple[str, bool]]:
+        return {(ast.dump(test), outcome) for test, outcome in clause}
+
+    return all(any(tests(part) <= tests(clause) for part in conclusion) for clause in premise)
+
+
 def is_avoidable(method: Method, avoided: Condition, given: Condition) -> bool:
     """Whether a training step can meet `given` and not `avoided`, as the module is set now."""
     return [False, True] in _cases(method, avoided, given)

@@ -298,7 +298,7 @@ def _follow(method: Method, head: Head) -> LogitsPath | str | None:
     path.computes_loss = conditions.necessary(trace.at_loss)
     path.returns_logits = conditions.necessary(trace.at_return)
     path.reads_logits = conditions.necessary(trace.at_read)
-    if not all(path.reads_logits):
+    if conditions.follows_from(path.reads_logits, path.computes_loss):
         return READS_LOGITS
     # Each branch that comes by a node has recorded it.
     path.transforms = list(dict.fromkeys(path.transforms))
