@@ -2,11 +2,12 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from .core import checks
 from .core.axes import BATCH, Axes
-from .core.gradients import define_backward
+from .core.gradients import Gradients, allocate_needed, define_backward
 from .core.layout import empty_like
 from .core.op import Op
 from .core.precision import compute_dtype
@@ -28,6 +29,23 @@ def check(
     checks.epsilon(eps)
 
 
+def is_channels_last(x: Tensor) -> bool:
+    """Whether x is in one of torch's two formats of that name, and not contiguous as well."""
+    return x.dim() in (4, 5) and not x.is_contiguous() and x.movedim(1, -1).is_contiguous()
+
+
+def _empty_in_format_of(x: Tensor) -> Tensor:
+    """Keeps a channels-last layout, which the next convolution would otherwise have to restore."""
+    if not is_channels_last(x):
+        return empty_like(x)
+    layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+    return torch.empty_like(x, memory_format=layout)
+
+
+def _allocate_gradients(needs: int, x: Tensor, *parameters: Tensor | None) -> Gradients:
+    return _empty_in_format_of(x) if needs & 1 else None, *allocate_needed(needs >> 1, *parameters)
+
+
 def reference(
     x: Tensor, num_groups: int, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> Tensor:
@@ -46,8 +64,10 @@ group_norm = Op(
     "group_norm(Tensor x, int num_groups, Tensor? weight=None, Tensor? bias=None, float eps=1e-05)"
     " -> Tensor",
     check=check,
-    allocate=lambda x, *_: empty_like(x),
+    allocate=lambda x, *_: _empty_in_format_of(x),
     reference=reference,
     axes=lambda given: Axes({"x": (BATCH, *(None,) * (given["x"].dim() - 1))}, results=("x",)),
 )
-group_norm_backward = define_backward(group_norm, wrt=("x", "weight", "bias"))
+group_norm_backward = define_backward(
+    group_norm, wrt=("x", "weight", "bias"), allocate=_allocate_gradients
+)

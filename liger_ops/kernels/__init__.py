@@ -1,10 +1,14 @@
 """Triton kernels. Importing this package attaches them to the ops."""
 
+import importlib
+import pkgutil
+
 from torch_library_defs.core.moved import keep_old_paths
 
-from . import attention, embedding, experts, gated, lora, losses, norms, rotary
-
-__all__ = ["attention", "embedding", "experts", "gated", "lora", "losses", "norms", "rotary"]
+# Every family here is found without being listed.
+__all__ = [found.name for found in pkgutil.iter_modules(__path__) if found.name != "runtime"]
+for _family in __all__:
+    importlib.import_module(f"{__name__}.{_family}")
 
 keep_old_paths(
     __name__,

@@ -11,12 +11,14 @@ from tests.support.profiles import KB, PROFILES
 pytest.importorskip("triton")
 
 from liger_ops import DeviceProfile
-from liger_ops.kernels import embedding
+from liger_ops.kernels import dyt, embedding
+from liger_ops.kernels.group_norm import plans as groups
 from liger_ops.kernels.losses import plans as losses
 from liger_ops.kernels.norms import plans as norms
 from liger_ops.kernels.rotary import plans as rotary
 from liger_ops.kernels.runtime import elementwise, partial_sums
-from liger_ops.kernels.runtime.tiling import ceil_div, next_power_of_2
+from liger_ops.kernels.runtime.tiling import ceil_div, next_power_of_2, vector_in
+from liger_ops.kernels.softmax import plans as softmax
 
 HOPPER = PROFILES["sm_90"]
 WIDTHS = st.integers(1, 300) | st.integers(1, 30000) | st.integers(1, 2**30)
@@ -59,7 +61,17 @@ def every_plan(profile, width, itemsize, pairs):
         ]:
             T = plan(profile, width, pairs, itemsize)
             yield heads(T, values, ceil_div(pairs, T.piece))  # qk_norm_rope holds a whole head
+    piece, vector = softmax.piece_for(width), vector_in(width, itemsize)
+    T = softmax.held(profile, piece, ceil_div(width, piece), vector, itemsize)
+    yield norm(T or softmax.split(profile, vector), softmax.LIVE_VALUES)
+    T, steps, count = groups.channels_first(profile, pairs % 50 + 1, width, vector, itemsize)
+    assert steps and count <= (T.peers or 1), T
+    yield norm(T, groups.LIVE_VALUES)
     for T, values in [
+        (groups.channels_last(profile, width, itemsize, 2), groups.LIVE_VALUES),
+        (groups.merge(profile), groups.LIVE_VALUES),
+        (dyt.plan(profile, width, itemsize, False), dyt.LIVE_VALUES),
+        (dyt.plan(profile, width, itemsize, True), dyt.LIVE_VALUES),
         (elementwise.plan_blocks(profile, width, itemsize), elementwise.LIVE_VALUES),
         (elementwise.plan_blocks(profile, width, itemsize, True), elementwise.LIVE_VALUES),
         (elementwise.plan_blocks(profile, width, itemsize, vectors=4), elementwise.LIVE_VALUES),
@@ -87,7 +99,7 @@ def test_no_plan_exceeds_its_budget_or_its_grid(name, data, width, itemsize):
         assert 1 <= T.programs(2**40) <= profile.max_programs, T
         assert T.registers * threads <= profile.registers_per_core, T
         # The loads of two inputs or more are staged.
-        staged = (T.stages - 1) * 2 * T.rows * T.piece * (1 if T.stream else T.pieces) * itemsize
+        staged = (T.stages - 1) * 2 * T.rows * columns * itemsize
         assert staged <= profile.staging_bytes, T
         assert not T.prefetch or profile.bulk_prefetch, T
         assert not T.reread or T.rows == 1, T

@@ -135,7 +135,7 @@ def judge(op, arguments, upstream, actual, wanted=None, formula=None, precision=
     precision = precision or (op.rounds_like and arguments[op.rounds_like].dtype)
     eager = run(formula, arguments, upstream, wanted)
     truth = run(formula, in_float64(arguments), [widen(g) for g in upstream], wanted)
-    terms = {}
+    terms = op.cancelling(truth, upstream) if getattr(op, "cancelling", None) else {}
     if op.class_weights and arguments.get("reduction", "mean") == "mean":
         # Each row adds (its loss - the mean loss) / the total weight to this gradient, and those
         # two terms cancel if it is the only row.

@@ -11,7 +11,7 @@ def exp(x: tl.tensor) -> tl.tensor:
     if x.dtype == tl.float64:
         return tl.exp(x)
     else:
-        # tl.exp spends three more instructions on results denominator 1e-38.
+        # tl.exp spends three more instructions on results below 1e-38.
         return tl.exp2(x * LOG2_E)
 
 
@@ -51,6 +51,18 @@ def tanh_and_slope(x: tl.tensor) -> tl.tuple:
     # 1 - tanh^2 cancels as tanh saturates. Since 1 - |tanh| = decay * (1 + |tanh|), this does not.
     above_one = 1.0 + tl.abs(tanh)
     return tanh, decay * above_one * above_one
+
+
+@triton.jit
+def quick_tanh_and_slope(x: tl.tensor) -> tl.tuple:
+    """For fp32 that comes from 16 bits: half the instructions, for a relative error of 2e-6."""
+    decay = tl.exp2(tl.abs(x) * (-2.0 * LOG2_E))
+    above_one = 1.0 + decay
+    inverse = tl.rsqrt(above_one * above_one)
+    far = inverse - decay * inverse
+    near = x + x * (x * x) * (-1.0 / 3.0)
+    tanh = tl.where(tl.abs(x) < 0.05, near, tl.where(x < 0, -far, far))
+    return tanh, 4.0 * (decay * inverse) * inverse
 
 
 @triton.jit

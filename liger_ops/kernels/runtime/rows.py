@@ -15,6 +15,10 @@ from torch import Tensor
 from .tiling import Tiling
 
 Operand = tuple[Any, ...]
+# For an access whose lines should leave the cache before those that will be read again.
+LAST_USE = tl.constexpr("evict_first")
+# More elements than this from every program at once would push each other out of L2.
+MOST_PREFETCHED = tl.constexpr(2**16)
 
 
 def as_rows(tensor: Tensor | None) -> Operand | None:
@@ -55,9 +59,9 @@ def block_tiles(rows: int, T: Tiling) -> int:
 
 
 @triton.jit
-def row_pointers(X: tl.tuple, rows: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def row_pointers(X: tl.tuple, rows: tl.tensor, width: tl.tensor) -> tl.tensor:
     if len(X) == 1:
-        offsets = rows.to(tl.int64) * WIDTH
+        offsets = rows.to(tl.int64) * width
     elif len(X) == 2:
         offsets = rows.to(tl.int64) * X[1]
     else:
@@ -102,12 +106,14 @@ def load_piece(
 
 
 @triton.jit
-def store(pointers: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+def store(
+    pointers: tl.tensor, value: tl.tensor, mask: tl.tensor, EVICTION: tl.constexpr = ""
+) -> None:
     # The interpreter turns float64 into bfloat16 as if that were an integer.
     if pointers.dtype.element_ty == tl.bfloat16 and value.dtype == tl.float64:
-        tl.store(pointers, value.to(tl.float32), mask)
+        tl.store(pointers, value.to(tl.float32), mask, eviction_policy=EVICTION)
     else:
-        tl.store(pointers, value, mask)
+        tl.store(pointers, value, mask, eviction_policy=EVICTION)
 
 
 @triton.jit
@@ -131,11 +137,11 @@ def store_block(X: tl.tuple, block: tl.tuple, value: tl.tensor, T: tl.constexpr)
 
 
 @triton.jit
-def prefetch(first: tl.tensor, COUNT: tl.constexpr) -> None:
-    """Has one thread ask for COUNT elements to be brought into L2 (sm_90 and later)."""
+def prefetch(first: tl.tensor, count: tl.tensor) -> None:
+    """Has one thread ask for so many elements to be brought into L2 (sm_90 and later)."""
     # The instruction takes whole, aligned 16-byte vectors; these lie among the elements.
     address = (first.to(tl.int64) + 15) // 16 * 16
-    size = (COUNT * first.dtype.element_ty.primitive_bitwidth // 128 - 1) * 16
+    size = (count * first.dtype.element_ty.primitive_bitwidth // 128 - 1) * 16
     tl.inline_asm_elementwise(
         "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0; "
         "@first cp.async.bulk.prefetch.L2.global [$1], $2; }",

@@ -4,6 +4,7 @@ Each kernel family makes its own plans, from a row's width and the device's prof
 the number of rows, so new batch sizes compile nothing.
 """
 
+import math
 from dataclasses import dataclass, field
 
 from ...devices import DeviceProfile
@@ -38,15 +39,17 @@ class Tiling:
     heads: int = 1
     # The most registers that a thread may use, so that the planned programs fit a core; 0 for any.
     registers: int = 0
+    # Where the rows' width is a run-time value, a power of two that divides it.
+    vector: int = 1
+    # How many tiles a step loads before it uses any.
+    loads: int = 1
+    # The most programs that share a row by way of `exchange.py`; 0 if each works alone.
+    peers: int = 0
     # What the tile's values take at their peak, in a core that works in one buffer.
     live_bytes: int = field(default=0, repr=False)
 
     def __post_init__(self) -> None:
-        # Columns are int32; rows, and so whole tensors, are addressed in int64.
-        if self.width > MAX_WIDTH:
-            raise NotImplementedError(
-                f"liger_ops: the kernels take rows of at most 2**30 elements, got {self.width}"
-            )
+        check_width(self.width)
 
     @property
     def pieces(self) -> int:
@@ -58,6 +61,14 @@ class Tiling:
     def programs(self, tiles: int) -> int:
         most = self.programs_per_core * self.profile.cores or tiles
         return min(tiles, most, self.profile.max_programs)
+
+
+def check_width(width: int) -> None:
+    # Columns are int32; rows, and so whole tensors, are addressed in int64.
+    if width > MAX_WIDTH:
+        raise NotImplementedError(
+            f"liger_ops: the kernels take rows of at most 2**30 elements, got {width}"
+        )
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -78,6 +89,11 @@ def snug_piece(width: int, widest: int) -> int:
     while piece > 128 and -width % piece > width // 16:
         piece //= 2
     return piece
+
+
+def vector_in(width: int, itemsize: int) -> int:
+    """The most elements that one access can take, if every row is to start with a whole one."""
+    return math.gcd(width, VECTOR_BYTES // itemsize)
 
 
 def warps_for(threads: int, profile: DeviceProfile) -> int:

@@ -88,6 +88,8 @@ class OpRecord:
     # The argument to whose dtype the op may round between its stages. Wider results are no more
     # precise than that.
     rounds_like: str | None = None
+    # `cancelling(truth, upstream)` gives, for values by name, the size of terms that may cancel.
+    cancelling: Callable[..., dict] | None = None
     # The argument whose values are indices.
     indices: str | None = None
     # The first index that is out of range.
