@@ -37,6 +37,21 @@ def liger_layer_norm(X: Tensor, W: Tensor | None, B: Tensor | None, eps: float) 
     return ops.layer_norm(X, W, B, eps)
 
 
+def liger_group_norm(
+    X: Tensor,
+    affine_scaling_weight: Tensor | None,
+    affine_shifting_bias: Tensor | None,
+    num_channels: int,
+    num_groups: int,
+    eps: float,
+) -> Tensor:
+    if X.dim() < 2 or X.shape[1] != num_channels:
+        raise ValueError(
+            f"num_channels={num_channels} needs X of [N, {num_channels}, ...], got {list(X.shape)}"
+        )
+    return ops.group_norm(X, num_groups, affine_scaling_weight, affine_shifting_bias, eps)
+
+
 def liger_poly_norm(
     X: Tensor, W: Tensor, B: Tensor, eps: float = 1e-6, in_place: bool = True
 ) -> Tensor:
@@ -75,6 +90,10 @@ class LigerLayerNormFunction:
     apply = staticmethod(liger_layer_norm)
 
 
+class LigerGroupNormFunction:
+    apply = staticmethod(liger_group_norm)
+
+
 class LigerPolyNormFunction:
     apply = staticmethod(liger_poly_norm)
 
@@ -85,6 +104,10 @@ def _new_weight(size: Any, init_fn: str) -> nn.Parameter:
     if size is None:
         raise ValueError("a norm with a weight needs its size, got None")
     return nn.Parameter(torch.ones(size) if init_fn == "ones" else torch.zeros(size))
+
+
+def _new_bias(size: int, is_random: bool) -> nn.Parameter:
+    return nn.Parameter(torch.randn(size) if is_random else torch.zeros(size))
 
 
 class _RMSNorm(nn.Module):
@@ -165,13 +188,41 @@ class LigerLayerNorm(nn.Module):
         super().__init__()
         self.hidden_size, self.eps, self.variance_epsilon = hidden_size, eps, eps
         self.weight = _new_weight(hidden_size, init_fn)
-        self.bias = nn.Parameter(torch.randn(hidden_size) if bias else torch.zeros(hidden_size))
+        self.bias = _new_bias(hidden_size, bias)
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         return liger_layer_norm(hidden_states, self.weight, self.bias, self.variance_epsilon)
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, eps={self.variance_epsilon}"
+
+
+class LigerGroupNorm(nn.Module):
+    """The channels come before the groups, unlike in torch. `bias` is as in `LigerLayerNorm`."""
+
+    def __init__(
+        self,
+        num_channels: int,
+        num_groups: int,
+        eps: float = 1e-6,
+        bias: bool = False,
+        init_fn: str = "ones",
+    ) -> None:
+        if num_groups <= 0 or num_channels % num_groups:
+            raise ValueError(
+                f"num_groups must divide the {num_channels} channels, got {num_groups}"
+            )
+        super().__init__()
+        self.num_channels, self.num_groups = num_channels, num_groups
+        self.eps, self.variance_epsilon = eps, eps
+        self.weight, self.bias = _new_weight(num_channels, init_fn), _new_bias(num_channels, bias)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        options = (self.num_channels, self.num_groups, self.variance_epsilon)
+        return liger_group_norm(hidden_states, self.weight, self.bias, *options)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_channels}, num_groups={self.num_groups}, eps={self.variance_epsilon}"
 
 
 class LigerPolyNorm(nn.Module):

@@ -37,8 +37,12 @@ _FAMILIES = {name: arguments for names, arguments in _ARGUMENTS.items() for name
 _TAKE_ANY_KIND = ("internvl", "smolvlm", "llava", "nemotron")
 
 # The options of `patch`, and the keywords that each one serves.
-_SERVES = {"norms": ("rms_norm", "layer_norm"), "gated": ("swiglu", "geglu"), "rotary": ("rope",)}
-_KINDS = (*(kind for kinds in _SERVES.values() for kind in kinds), *_LOSS, "relu_squared")
+_SERVES = {
+    "norms": ("rms_norm", "layer_norm"),
+    "gated": ("swiglu", "geglu", "relu_squared"),
+    "rotary": ("rope",),
+}
+_KINDS = (*(kind for kinds in _SERVES.values() for kind in kinds), *_LOSS)
 
 
 def _patch_options(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from liger_ops import functional as ops
+from torch_library_defs.gated_rms_norm import ACTIVATIONS
 from torch_library_defs.rms_norm import CASTING_MODES
 
 
@@ -30,7 +31,7 @@ def _width(module: str, shape: int | Sequence[int]) -> int:
     return shape[0]
 
 
-def _check_width(module: str, x: Tensor, width: int) -> None:
+def check_width(module: str, x: Tensor, width: int) -> None:
     # Without a weight, the op has nothing to compare the width with.
     if x.dim() == 0 or x.shape[-1] != width:
         raise ValueError(f"{module}: x must have shape [..., {width}], got {list(x.shape)}")
@@ -77,7 +78,7 @@ class RMSNorm(nn.RMSNorm):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor | tuple[Tensor, Tensor]:
         """Return `norm(x)`, or given a residual, `(norm(x + residual), x + residual)`."""
         if self.weight is None:
-            _check_width("RMSNorm", x, self.normalized_shape[0])
+            check_width("RMSNorm", x, self.normalized_shape[0])
         options = self.weight, self.eps, self.offset, self.casting_mode
         if residual is None:
             return ops.rms_norm(x, *options)
@@ -85,6 +86,49 @@ class RMSNorm(nn.RMSNorm):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, offset={self.offset}, casting_mode={self.casting_mode!r}"
+
+
+class GatedRMSNorm(nn.RMSNorm):
+    """`gated_rms_norm` of `forward(x, gate)`, with a weight that starts at 1.
+
+    The defaults are those of Qwen3-Next's gated norm; Mamba 2's has `gate_first=True`.
+    """
+
+    eps: float
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-6,
+        elementwise_affine: bool = True,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+        *,
+        activation: Literal["silu", "sigmoid"] = "silu",
+        gate_first: bool = False,
+        group_size: int | None = None,
+        casting_mode: ops.CastingMode = "llama",
+    ) -> None:
+        check_choice("GatedRMSNorm", "activation", activation, tuple(ACTIVATIONS))
+        check_choice("GatedRMSNorm", "casting_mode", casting_mode, CASTING_MODES)
+        if eps is None:
+            raise ValueError("GatedRMSNorm: eps must be a number, got None")
+        width = _width("GatedRMSNorm", normalized_shape)
+        if group_size is not None and (group_size <= 0 or width % group_size):
+            raise ValueError(f"GatedRMSNorm: group_size must divide {width}, got {group_size}")
+        super().__init__(width, eps, elementwise_affine, device, dtype)
+        self.activation, self.gate_first = activation, gate_first
+        self.group_size, self.casting_mode = group_size, casting_mode
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:  # type: ignore[override]
+        if self.weight is None:
+            check_width("GatedRMSNorm", x, self.normalized_shape[0])
+        options = self.activation, self.gate_first, self.group_size, self.casting_mode
+        return ops.gated_rms_norm(x, gate, self.weight, self.eps, *options)
+
+    def extra_repr(self) -> str:
+        names = ("activation", "gate_first", "group_size", "casting_mode")
+        return ", ".join([super().extra_repr(), *(f"{n}={getattr(self, n)!r}" for n in names)])
 
 
 class LayerNorm(nn.LayerNorm):
@@ -104,8 +148,15 @@ class LayerNorm(nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         if self.weight is None:
-            _check_width("LayerNorm", input, self.normalized_shape[0])
+            check_width("LayerNorm", input, self.normalized_shape[0])
         return ops.layer_norm(input, self.weight, self.bias, self.eps)
+
+
+class GroupNorm(nn.GroupNorm):
+    """`torch.nn.GroupNorm`, with a result in the input's dtype whatever the parameters' are."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return ops.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
 
 
 class PolyNorm(nn.Module):

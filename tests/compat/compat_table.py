@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from liger_ops import compat
-from tests.compat import divergence_calls
+from tests.compat import activation_calls, divergence_calls
 from tests.compat.call import Call
 from tests.support.op_table import OP, formulas
 
@@ -200,6 +200,7 @@ def _linear_cross_entropy(*tensors):
 
 CALLS = [
     *divergence_calls.CALLS,
+    *activation_calls.CALLS,
     Call("LigerRMSNormFunction", NORM, _rms(0.1), (0.1,)),
     Call("LigerRMSNormFunction", NORM, _rms(0.1, 1.0, "gemma"), (0.1, 1.0, 1, False, True)),
     Call("LigerRMSNormFunction", NORM, _rms(0.1, 0.0, "none"), (0.1, 0.0, -1)),

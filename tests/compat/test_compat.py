@@ -208,6 +208,8 @@ INVALID = {
     "loss_dtype must be None": lambda: compat.LigerCrossEntropyLoss(loss_dtype=torch.float16),
     "loss_dtype": lambda: compat.liger_cross_entropy(**LOGIT_ARGUMENTS, loss_dtype=torch.int64),
     "init_fn": lambda: compat.LigerRMSNorm(8, init_fn="random"),
+    "num_groups must divide": lambda: compat.LigerGroupNorm(6, 4),
+    "num_channels=6": lambda: compat.LigerGroupNorm(6, 2)(torch.ones(2, 4, 3)),
     "needs its size": lambda: compat.LigerRMSNormForMuseGlimmer(),
     "rotary_dim must be even": lambda: _rope(rotary_dim=3),
     "seq_dim": lambda: compat.LigerStridedRopeFunction.apply(*torch.ones(4, 2, 2), seq_dim=2),

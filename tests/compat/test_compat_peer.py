@@ -25,7 +25,7 @@ MODULES = (
     *("functional", "rms_norm", "layer_norm", "poly_norm", "fused_add_rms_norm", "rope"),
     *("llama4_rope", "qwen2vl_mrope", "swiglu", "geglu", "experimental.embedding", "tvd"),
     *("cross_entropy", "fused_linear_cross_entropy", "kl_div", "jsd", "fused_linear_jsd"),
-    "fused_linear_kl_div",
+    *("fused_linear_kl_div", "softmax", "relu_squared", "dyt", "group_norm"),
 )
 # liger-kernel gives these no gradient.
 CONSTANT = {"cos", "sin", "freqs_cis", "ce_weight"}

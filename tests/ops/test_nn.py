@@ -16,6 +16,9 @@ WITH_PARAMETERS = {
     "RMSNorm": (8,),
     "LayerNorm": (8,),
     "PolyNorm": (),
+    "GatedRMSNorm": (8,),
+    "GroupNorm": (2, 8),
+    "DyT": (8,),
     "SwiGLUMLP": (8, 12),
     "GEGLUMLP": (8, 12),
     "Embedding": (10, 8),
@@ -48,6 +51,42 @@ def test_norm_stands_in_for_torch(name, options, device):
     ours, theirs = (getattr(package, name)((8,), **options) for package in (nn, torch.nn))
     assert isinstance(ours, type(theirs))
     assert_stands_in(ours, theirs, torch.randn(2, 3, 8, device=device))
+
+
+def test_group_norm_and_softmax_stand_in_for_torch(device):
+    x = torch.randn(2, 6, 3, 5, device=device)
+    assert_stands_in(nn.GroupNorm(2, 6, eps=0.1), torch.nn.GroupNorm(2, 6, eps=0.1), x)
+    assert_close(nn.GroupNorm(3, 6, affine=False)(x), F.group_norm(x, 3))
+    assert_close((nn.Softmax()(x), nn.Softmax(3)(x)), (x.softmax(-1),) * 2)
+
+
+def test_activations_start_as_their_formulas():
+    x = torch.randn(3, 8)
+    assert_close(nn.ReLUSquared()(x), x.relu() ** 2)
+    for options, names in [
+        ({}, ["alpha", "weight", "bias"]),
+        ({"bias": False}, ["alpha", "weight"]),
+        ({"elementwise_affine": False}, ["alpha"]),
+    ]:
+        module = nn.DyT(8, 0.8, **options)
+        assert list(module.state_dict()) == names
+        assert_close(module(x), torch.tanh(0.8 * x))
+
+
+def test_gated_norm_stands_in_for_hugging_face():
+    qwen = pytest.importorskip("transformers.models.qwen3_next.modeling_qwen3_next")
+    zamba = pytest.importorskip("transformers.models.zamba2.modeling_zamba2")
+    x, gate = torch.randn(2, 3, 8)
+    for ours, theirs in [
+        (nn.GatedRMSNorm(8), qwen.Qwen3NextRMSNormGated(8)),
+        (
+            nn.GatedRMSNorm(8, 0.1, gate_first=True, group_size=4),
+            zamba.Zamba2RMSNormGated(8, 4, 0.1),
+        ),
+    ]:
+        torch.nn.init.normal_(theirs.weight)
+        ours.load_state_dict(theirs.state_dict())
+        assert_close(ours(x, gate), theirs(x, gate))
 
 
 def test_embedding_stands_in_for_torch(device):
@@ -148,6 +187,10 @@ def test_cross_entropy_loads_torch_state():
         (lambda: nn.RMSNorm(4, elementwise_affine=False)(torch.ones(5)), r"\[..., 4\]"),
         (lambda: nn.LayerNorm(4, elementwise_affine=False)(torch.ones(5)), r"\[..., 4\]"),
         (lambda: nn.GEGLUMLP(4, 4, approximate="fast"), "approximate"),
+        (lambda: nn.GatedRMSNorm(4, activation="relu"), "activation"),
+        (lambda: nn.GatedRMSNorm(4, group_size=3), "group_size"),
+        (lambda: nn.Softmax(0)(torch.ones(2, 3)), "dim must be the last"),
+        (lambda: nn.DyT(4, elementwise_affine=False)(torch.ones(5)), r"\[..., 4\]"),
         (lambda: nn.TVDLoss("median"), "reduction"),
         (lambda: nn.CrossEntropyLoss(reduction="batchmean"), "reduction"),
     ],
