@@ -96,8 +96,8 @@ def test_default_run_and_its_reports(bench, tiny_suites, tmp_path):
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_every_other_op_is_in_one_more_suite(bench, tiny_suites, tmp_path):
-    status, table, _ = bench("--suite architectures --impl ours eager aten --json run.json")
+def test_every_other_op_is_in_a_further_suite(bench, tiny_suites, tmp_path):
+    status, table, _ = bench("--suite hybrid vision --impl ours eager aten --json run.json")
     assert status == 0
     assert "failed" not in table
     timed = {case["op"] for case in results.load(tmp_path / "run.json")["cases"]}
@@ -133,7 +133,7 @@ def test_workers_fill_the_cache_that_timing_reads(bench, monkeypatch):
 def test_liger_kernel_passes_the_check(bench, tiny_suites):
     pytest.importorskip("liger_kernel")
     assert (
-        "failed" not in bench("--suite ops fused head host architectures --impl liger-kernel").out
+        "failed" not in bench("--suite ops fused head host hybrid vision --impl liger-kernel").out
     )
 
 

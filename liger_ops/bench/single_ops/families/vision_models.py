@@ -82,7 +82,7 @@ OPS = {
 }
 
 SUITES = {
-    "architectures": [
+    "vision": [
         # A router's experts, attention's keys in ViT and in a decoder, and two vocabularies.
         Case("softmax", (524288, 128)),
         Case("softmax", (302592, 197)),
