@@ -15,6 +15,8 @@ from torch import Tensor
 from .tiling import Tiling
 
 Operand = tuple[Any, ...]
+# Triton 3.6 cannot take a plain string as a default.
+_NO_POLICY = tl.constexpr("")
 # For an access whose lines should leave the cache before those that will be read again.
 LAST_USE = tl.constexpr("evict_first")
 # More elements than this from every program at once would push each other out of L2.
@@ -107,7 +109,7 @@ def load_piece(
 
 @triton.jit
 def store(
-    pointers: tl.tensor, value: tl.tensor, mask: tl.tensor, EVICTION: tl.constexpr = ""
+    pointers: tl.tensor, value: tl.tensor, mask: tl.tensor, EVICTION: tl.constexpr = _NO_POLICY
 ) -> None:
     # The interpreter turns float64 into bfloat16 as if that were an integer.
     if pointers.dtype.element_ty == tl.bfloat16 and value.dtype == tl.float64:
