@@ -33,20 +33,26 @@ IS_DOCUMENTED_RELEASE = table.releases()[0] == MADE_ON[0]
 STALE = "docs/models.md is out of date: run `python -m tests.hf.table`"
 # For each op that `patch` uses, a family that runs it.
 RUNS_OP = {
+    "clamped_swiglu": "minimax_m3_vl_text",
     "cross_entropy": "llama",
     "embedding": "llama",
     "fused_add_rms_norm": "llama",
     FUSED_LOSS: "llama",
+    "gated_rms_norm": "olmo_hybrid",
     "geglu": "gemma",
     "layer_norm": "gpt2",
     "llama4_rope": "llama4_text",
     "moe_experts": "mixtral",
     "qk_norm_rope": "qwen3",
+    "relu_squared": "arcee",
     "rms_norm": "llama",
     "rope": "llama",
+    "rope_single": "gptj",
     "swiglu": "llama",
     ATTENTION: "llama",
 }
+# No family runs these. test_norm_forms.py compares them with the modules that they replace.
+IN_NO_FAMILY = {"dyt", "group_norm"}
 
 pytestmark = pytest.mark.skipif(
     torch.cuda.is_available() and not IS_FULL,
@@ -166,7 +172,8 @@ def graph_break(y):
 
 def test_an_error_is_planted_in_every_op_that_patch_uses():
     sources = "".join(path.read_text() for path in Path(liger_ops.hf.__file__).parent.rglob("*.py"))
-    assert set(re.findall(r"\bfunctional\.(\w+)", sources)) & set(liger_ops.__all__) == set(RUNS_OP)
+    used = set(re.findall(r"\bfunctional\.(\w+)", sources)) & set(liger_ops.__all__)
+    assert used == {*RUNS_OP, *IN_NO_FAMILY}
 
 
 @pytest.mark.parametrize("spoil", [wrong_value, wrong_gradient])
