@@ -9,6 +9,7 @@ import dataclasses
 import os
 import re
 import warnings
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,10 @@ TO_TRACE = dict.fromkeys(NAMES, tuple(TRACES)) if IS_FULL else TRACED_BY_DEFAULT
 ROWS, MADE_ON = table.documented()
 IS_DOCUMENTED_RELEASE = table.releases()[0] == MADE_ON[0]
 STALE = "docs/models.md is out of date: run `python -m tests.hf.table`"
+RECENT = (
+    *("deepseek_v3", "glm4_moe_lite", "gemma3n_text", "gemma4_text", "qwen3_5", "qwen3_5_moe"),
+    *("qwen3_next", "gpt_oss", "nemotron_h", "falcon_h1"),
+)
 # For each op that `patch` uses, a family that runs it.
 RUNS_OP = {
     "clamped_swiglu": "minimax_m3_vl_text",
@@ -100,6 +105,15 @@ def test_at_least_185_families_are_built():
     """Each family's own test holds it to these rows."""
     assert sorted(ROWS) == NAMES, STALE
     assert sum(row[0] == table.OVERVIEW for rows in ROWS.values() for row in rows) >= 185
+
+
+def test_most_heads_are_fused_and_most_families_have_nothing_left():
+    results = {name: row[1] for name in ROWS for row in ROWS[name] if row[0] == table.OVERVIEW}
+    nothing_left, _, head_left = table.RESULTS
+    counts = Counter(results.values())
+    assert counts[head_left] <= 0.15 * len(results) and counts[nothing_left] >= 0.7 * len(results)
+    assert {results[name] for name in RECENT} == {nothing_left}
+    assert not any(row[0] == table.FALLS_BACK for name in RECENT for row in ROWS[name])
 
 
 def test_the_op_runs_in_four_fifths_of_the_families_with_experts():

@@ -16,7 +16,7 @@ from torch_library_defs.core.op import OPS
 from torch_library_defs.core.torch_internals import in_fake_mode, own_buffers, own_parameters
 
 from ..patching import patch, unpatch
-from ..rules.decoder.call import is_cache
+from ..rules.decoder.mask_arguments import is_cache
 from . import state
 
 Batch = dict[str, Any]

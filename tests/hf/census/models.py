@@ -33,7 +33,7 @@ TRACED_BY_DEFAULT = {
     "gemma3": ["padded"],  # A multimodal model around the decoder.
     "opt": ["padded"],  # Positions that come from the mask.
     "bloom": ["padded"],  # ALiBi, and an attention of its own.
-    "bert": ["plain"],  # A head that is left.
+    "bert": ["padded"],  # A larger head, and layers in a child of the decoder.
 }
 # On some releases, their stock models compute something else when traced.
 STOCK_TRACED_BY_DEFAULT = {"doge"}
