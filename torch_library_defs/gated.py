@@ -1,4 +1,4 @@
-"""The activations of MLPs: swiglu, geglu, clamped_swiglu and relu_squared."""
+"""The activations of MLPs: swiglu, geglu, glu, clamped_swiglu and relu_squared."""
 
 from typing import Any
 
@@ -43,6 +43,11 @@ def geglu_reference(gate: Tensor, up: Tensor, approximate: str) -> Tensor:
     return (F.gelu(gate.to(wide), approximate=approximate) * up.to(wide)).to(promoted(gate, up))
 
 
+def glu_reference(gate: Tensor, up: Tensor) -> Tensor:
+    wide = compute_dtype(gate, up)
+    return (gate.to(wide).sigmoid() * up.to(wide)).to(promoted(gate, up))
+
+
 def gated_reference(gate: Tensor, up: Tensor, activation: str) -> Tensor:
     if activation == "silu":
         return swiglu_reference(gate, up)
@@ -66,6 +71,15 @@ geglu = Op(
     axes=AXES,
 )
 geglu_backward = define_backward(geglu, wrt=("gate", "up"))
+
+glu = Op(
+    "glu(Tensor gate, Tensor up) -> Tensor",
+    check=check,
+    allocate=allocate,
+    reference=glu_reference,
+    axes=AXES,
+)
+glu_backward = define_backward(glu, wrt=("gate", "up"))
 
 
 def check_clamped(gate_up: Tensor, alpha: float, limit: float | None, *_: Any) -> None:

@@ -1,6 +1,6 @@
 """The ops as typed functions. None of them writes to an argument, and all sum in fp32 or wider."""
 
-from .activations import clamped_swiglu, geglu, relu_squared, softmax, swiglu
+from .activations import clamped_swiglu, geglu, glu, relu_squared, softmax, swiglu
 from .layers import embedding, lora_linear, moe_experts, varlen_attention
 from .losses import (
     DEFAULT_MEMORY_BUDGET,
@@ -39,6 +39,7 @@ __all__ = [
     "fused_linear_log_probs",
     "gated_rms_norm",
     "geglu",
+    "glu",
     "group_norm",
     "layer_norm",
     "llama4_rope",

@@ -17,6 +17,11 @@ def geglu(gate: Tensor, up: Tensor, approximate: Literal["tanh", "none"] = "tanh
     return defs.gated.geglu(gate, up, approximate)
 
 
+def glu(gate: Tensor, up: Tensor) -> Tensor:
+    """`sigmoid(gate) * up` for equal shapes, in the promotion of their dtypes."""
+    return defs.gated.glu(gate, up)
+
+
 def clamped_swiglu(
     gate_up: Tensor,
     alpha: float = 1.702,

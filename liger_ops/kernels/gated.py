@@ -1,4 +1,4 @@
-"""Kernels of swiglu, geglu, clamped_swiglu and relu_squared."""
+"""Kernels of swiglu, geglu, glu, clamped_swiglu and relu_squared."""
 
 from functools import cache
 from typing import Any
@@ -13,7 +13,7 @@ from torch_library_defs.experts_math import Gate
 
 from ..backend import kernel_for
 from ..devices import DeviceProfile, profile_of
-from .activation_math import activate, gate_factor, load_halves, operands_of, store_halves
+from .activation_math import activate, load_halves, operands_of, store_halves, value_and_slope
 from .runtime import buffered
 from .runtime.elementwise import launch_elementwise, plan_blocks
 from .runtime.launch import TRITON_DTYPES, kernel
@@ -44,7 +44,7 @@ def _forward(
     for tile in range(tl.program_id(0), block_count(n_rows, T), tl.num_programs(0)):
         block = locate_block(tile, n_rows, T)
         gate, up = load_block(GATE, block, T, ACC), load_block(UP, block, T, ACC)
-        store_block(OUT, block, gate * gate_factor(gate, ACTIVATION)[0] * up, T)
+        store_block(OUT, block, value_and_slope(gate, ACTIVATION)[0] * up, T)
 
 
 @kernel
@@ -63,11 +63,11 @@ def _backward(
         block = locate_block(tile, n_rows, T)
         gate, grad = load_block(GATE, block, T, ACC), load_block(GRAD, block, T, ACC)
         up = load_block(UP, block, T, ACC)
-        factor, slope = gate_factor(gate, ACTIVATION)
+        value, slope = value_and_slope(gate, ACTIVATION)
         if GRAD_GATE is not None:
-            store_block(GRAD_GATE, block, grad * up * (factor + gate * slope), T)
+            store_block(GRAD_GATE, block, grad * up * slope, T)
         if GRAD_UP is not None:
-            store_block(GRAD_UP, block, grad * (gate * factor), T)
+            store_block(GRAD_UP, block, grad * value, T)
 
 
 @kernel_for(defs.gated.swiglu, defs.gated.geglu)
@@ -80,6 +80,16 @@ def backward(
     results: Gradients, grad: Tensor, needs: int, gate: Tensor, up: Tensor, activation: str = "silu"
 ) -> None:
     launch_elementwise(_backward, results, (gate, up, grad), constants=(activation,))
+
+
+@kernel_for(defs.gated.glu)
+def glu(result: Tensor, gate: Tensor, up: Tensor) -> None:
+    launch_elementwise(_forward, (result,), (gate, up), constants=("sigmoid",))
+
+
+@kernel_for(defs.gated.glu_backward)
+def glu_backward(results: Gradients, grad: Tensor, needs: int, gate: Tensor, up: Tensor) -> None:
+    launch_elementwise(_backward, results, (gate, up, grad), constants=("sigmoid",))
 
 
 @kernel

@@ -45,6 +45,7 @@ RUNS_OP = {
     FUSED_LOSS: "llama",
     "gated_rms_norm": "olmo_hybrid",
     "geglu": "gemma",
+    "glu": "afmoe",
     "layer_norm": "gpt2",
     "llama4_rope": "llama4_text",
     "moe_experts": "mixtral",

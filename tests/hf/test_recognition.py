@@ -44,6 +44,7 @@ def test_a_forward_that_reads_its_logits_keeps_them():
         ("gelu", {"geglu"}),
         ("gelu_new", {"geglu"}),
         ("gelu_pytorch_tanh", {"geglu"}),
+        ("sigmoid", {"glu"}),
         ("gelu_10", set()),
         ("quick_gelu", set()),
         ("relu", set()),
@@ -54,7 +55,7 @@ def test_a_forward_that_reads_its_logits_keeps_them():
 def test_hidden_act(name, activation, ops):
     stock, patched = (build(name, hidden_act=activation, **fewest_layers(name)) for _ in range(2))
     assert kinds(liger_ops.patch(patched, experts=False).left) == (set() if ops else {"gated"})
-    assert compare(patched, stock, batch()).ops & {"swiglu", "geglu"} == ops
+    assert compare(patched, stock, batch()).ops & {"swiglu", "geglu", "glu"} == ops
 
 
 def test_an_activation_or_epsilon_changed_after_the_patch():

@@ -68,9 +68,6 @@ class Plan:
     def is_absorbed(self) -> bool:
         return self.module in self._shared_probes
 
-    def has_replaced(self, kind: str) -> bool:
-        return any(finding.is_replaced and finding.kind == kind for finding in self.findings)
-
     def report_replaced(self, kind: str, detail: str) -> None:
         self.findings.append(Finding(kind, True, detail))
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..gated import gate_factor
+from ..activation_math import gate_factor
 from ..runtime.launch import kernel
 from ..runtime.rows import tile_rows
 from .tiles import load, load_at, load_b, locate, locate_narrow, store_at

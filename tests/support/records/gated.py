@@ -70,6 +70,24 @@ GEGLU = OpRecord(
 )
 
 
+def glu(gate, up):
+    return torch.sigmoid(gate) * up
+
+
+GLU = OpRecord(
+    formula=glu,
+    build=_sample_gated,
+    options={"width": WIDTHS},
+    per_token=("gate", "up"),
+    bad=BAD,
+    schemas="""
+        glu(Tensor gate, Tensor up) -> Tensor
+        glu_backward(Tensor grad, int needs, Tensor gate, Tensor up) -> (Tensor?, Tensor?)
+    """,
+    shardings=by_token_or_column("gate", "up"),
+)
+
+
 def clamped_swiglu(gate_up, alpha=1.702, limit=7.0, up_offset=1.0, interleaved=True):
     gate, up = (
         gate_up.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else gate_up.tensor_split(2, -1)

@@ -20,7 +20,7 @@ from .runtime import FragmentForm, run_fragment
 
 # A probe runs the code, so it is tried only on code that has one of these words.
 RELU_WORDS = ("relu", "clamp", "clamp_min", "maximum")
-_GATE_WORDS = ("sigmoid", "silu")
+_GATE_WORDS = ("sigmoid",)
 # A fragment's parameter, and the variable that carries its result.
 _INPUT, _RESULT = "_liger_input", "_liger_gated"
 

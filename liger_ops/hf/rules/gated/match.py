@@ -108,6 +108,9 @@ def _rewrite_product(plan: Plan, method: Method, product: ast.BinOp, factor: Any
             name = getattr(activation, "__name__", type(activation).__name__)
             plan.report_left("gated", f"its activation, {name}, is not SiLU or GELU")
         return False
+    # Elsewhere a sigmoid often gives one weight to a whole row, which the op does not take.
+    if form.kind == "sigmoid" and not (_looks_gated(plan) or "act" in spelling):
+        return False
     (gate,) = call.args
     if call is not factor:  # The variable now holds the gate before its activation.
         method.replace(call, gate)
@@ -123,7 +126,7 @@ def _rewrite_product(plan: Plan, method: Method, product: ast.BinOp, factor: Any
             load(_IS_ACTIVE), ast.BinOp(product.left, product.op, product.right), fused
         )
     method.replace(product, fused)
-    plan.report_replaced("gated", "swiglu" if form.kind == "silu" else "geglu")
+    plan.report_replaced("gated", {"silu": "swiglu", "sigmoid": "glu"}.get(form.kind, "geglu"))
     return True
 
 
@@ -133,11 +136,10 @@ def _products(method: Method) -> list[ast.BinOp]:
 
 def _rewrite(plan: Plan, method: Method) -> None:
     fragments.rewrite_relu_squared(plan, method)
+    fragments.rewrite_clamped_gates(plan, method)
     for product in _products(method):
         if not _rewrite_product(plan, method, product, product.left, product.right):
             _rewrite_product(plan, method, product, product.right, product.left)
-    if not plan.has_replaced("gated"):
-        fragments.rewrite_clamped_gates(plan, method)
 
 
 def _looks_gated(plan: Plan) -> bool:

@@ -17,9 +17,10 @@ from ...engine import bindings, fallback, guards
 from ...engine.class_swap import runs_as
 from ...engine.recomputation import counts_as_hooked
 
-# SiLU, and GELU under each value of its `approximate` argument.
+# SiLU, the sigmoid, and GELU under each value of its `approximate` argument.
 ACTIVATIONS: dict[str, Any] = {
     "silu": F.silu,
+    "sigmoid": torch.sigmoid,
     "tanh": partial(F.gelu, approximate="tanh"),
     "none": F.gelu,
 }
@@ -88,6 +89,8 @@ def gated_product(form: ActivationForm, *, activation: Any, gate: Any, up: Any) 
     if not guards.compiling():
         if form.kind == "silu":
             return functional.swiglu(gate, up)
+        if form.kind == "sigmoid":
+            return functional.glu(gate, up)
         return functional.geglu(gate, up, form.kind)
 
     def product(gate: Tensor, up: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 from liger_ops.devices import has_lora_kernels
 from torch_library_defs.core.precision import autocasting, product_dtype
 from torch_library_defs.core.torch_internals import constant_while_tracing
+from torch_library_defs.gated import ACTIVATIONS
 from torch_library_defs.lora import mlp
 from torch_library_defs.lora.linear import project
 from torch_library_defs.lora.projection import SUFFIXES, adapter_dtype
@@ -84,7 +85,7 @@ def _whole_mlp(x: Any, modules: tuple[Any, ...]) -> list[Adapter] | None:
 
 def gated_mlp(form: gated.ActivationForm, activation: Any, x: Any, *modules: Any) -> Any:
     """`down(activation(gate(x)) * up(x))`, for the modules gate, up and down."""
-    adapters = _whole_mlp(x, modules)
+    adapters = _whole_mlp(x, modules) if form.kind in ACTIVATIONS else None
     if adapters is not None and not gated.why_not(form, activation, x, x):
         return mlp.gated_mlp(x, [layers.for_op(adapter, x) for adapter in adapters], form.kind)
     gate, up, down = modules
