@@ -86,6 +86,20 @@ def test_a_mixer_that_reads_the_padding_keeps_it(when, monkeypatch):
         assert tokens_in_layers(early, stock, inputs) == EVERY_TOKEN
 
 
+def test_a_cache_of_the_models_own_kind_does_not_keep_the_padding():
+    stock = models.build("minimax")
+    patched, _ = patched_copy(stock)
+    step = compare(patched, stock, right_padded())
+    assert stock.config.use_cache and step.output.past_key_values is None and ATTENTION in step.ops
+
+
+def test_the_padding_of_streams_has_no_nan_gradient():
+    patched, _ = patched_copy(models.build("gemma3n_text"))
+    with torch.autograd.set_detect_anomaly(True):
+        patched(**right_padded()).loss.backward()
+    assert patched.model.norm.weight.grad.isfinite().all()
+
+
 def test_the_hidden_states_of_streams_keep_their_shape():
     stock = models.build("gemma3n_text")
     patched, _ = patched_copy(stock, unpad="always")

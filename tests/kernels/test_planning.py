@@ -11,7 +11,7 @@ from tests.support.profiles import KB, PROFILES
 pytest.importorskip("triton")
 
 from liger_ops import DeviceProfile
-from liger_ops.kernels import dyt, embedding
+from liger_ops.kernels import dyt, embedding, gated
 from liger_ops.kernels.group_norm import plans as groups
 from liger_ops.kernels.losses import plans as losses
 from liger_ops.kernels.norms import plans as norms
@@ -53,6 +53,9 @@ def every_plan(profile, width, itemsize, pairs):
     for inputs, sums in [(2, 0), (2, 1), (2, 2), (3, 0), (3, 1)]:
         T = norms.backward(profile, width, itemsize, inputs, sums)
         yield norm(T, norms.BACKWARD_LIVE_VALUES)
+    yield norm(norms.gated_forward(profile, width, itemsize), norms.GATED_FORWARD_LIVE_VALUES)
+    T = norms.gated_backward(profile, width, max(itemsize, 4), *[itemsize] * 3)
+    yield norm(T, norms.GATED_BACKWARD_LIVE_VALUES)
     yield heads(rotary.rope(profile, width, pairs, itemsize), rotary.LIVE_VALUES)
     if width <= rotary.widest_head(profile):
         for plan, values in [
@@ -75,6 +78,7 @@ def every_plan(profile, width, itemsize, pairs):
         (elementwise.plan_blocks(profile, width, itemsize), elementwise.LIVE_VALUES),
         (elementwise.plan_blocks(profile, width, itemsize, True), elementwise.LIVE_VALUES),
         (elementwise.plan_blocks(profile, width, itemsize, vectors=4), elementwise.LIVE_VALUES),
+        (gated.plan(profile, width, itemsize), gated.LIVE_VALUES),
         (embedding.plan_row_sums(profile, width, itemsize), embedding.LIVE_VALUES),
         (partial_sums.plan(profile, width), partial_sums.LIVE_VALUES),
         (losses.logit_rows(profile, width, itemsize, False), losses.CROSS_ENTROPY_VALUES),

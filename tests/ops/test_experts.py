@@ -145,7 +145,7 @@ def test_no_product_is_spent_on_what_is_frozen(wanted, with_weights, gradients, 
 
 
 def test_a_checkpoint_does_not_repeat_the_down_projection(products, device):
-    from liger_ops.kernels.experts.activation import _form
+    from liger_ops.kernels.activation_math import _form
 
     _form.cache_clear()  # Its first call runs autograd, which the checkpoint must not see.
     arguments = with_grad(EXPERTS.sample(Maker(device), **PLAIN))

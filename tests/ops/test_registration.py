@@ -68,7 +68,7 @@ def test_layout_of_results(op, layout, backend, device):
     arguments = op.sample(Maker(device, layouts=[layout]))
     results = as_tuple(op.function(**arguments))
     if op.rotary:
-        assert [y.stride() for y in results] == [arguments[name].stride() for name in "qk"]
+        assert [y.stride() for y in results] == [arguments[name].stride() for name in op.per_token]
     else:
         assert all(y.is_contiguous() for y in results)
 

@@ -139,6 +139,12 @@ OPS = {
         passes(forward=3, backward=5, elements=lambda shape: math.prod(shape) // 2),
         result_shape=lambda shape: (shape[0], shape[1] // 2),
     ),
+    "glu": Op(
+        ROWS,
+        lambda make, shape: [make.leaf(*shape), make.leaf(*shape)],
+        lambda gate, up: gate.sigmoid() * up,
+        passes(forward=3, backward=5),
+    ),
     "rope_single": Op(
         "BATCHxLENGTHxHEADSxHEAD_SIZE",
         _rope_single_inputs,
@@ -167,6 +173,7 @@ SUITES = {
         *(Case("gated_rms_norm_first", (16384, *norm)) for norm in _MAMBA_NORMS),
         *(Case("relu_squared", (8192, width)) for width in (9216, 21504)),
         Case("clamped_swiglu", (32768, 5760)),
+        Case("glu", (16384, 4096)),
         *(Case("rope_single", (4, 4096, *heads)) for heads in ((8, 256), (32, 256), (8, 512))),
         Case("rope_deinterleave", (4, 4096, 128, 1, 64)),
     ]

@@ -106,9 +106,9 @@ def without_padding(grid: Tensor, kept: Tensor) -> Tensor:
     return grid.flatten(0, 1)[None].index_select(1, kept.to(grid.device))
 
 
-def with_padding(row: Tensor, kept: Tensor, real: Tensor) -> Tensor:
-    """Turns `[1, T, ...]` into `[B, S, ...]`, with zeros for the tokens that were left out."""
-    grid = row.new_zeros((real.numel(), *row.shape[2:]))
+def with_padding(row: Tensor, kept: Tensor, real: Tensor, fill: float = 0) -> Tensor:
+    """Turns `[1, T, ...]` into `[B, S, ...]`, with `fill` for the tokens that were left out."""
+    grid = row.new_full((real.numel(), *row.shape[2:]), fill)
     return grid.index_copy(0, kept.to(row.device), row[0]).unflatten(0, real.shape)
 
 

@@ -141,7 +141,9 @@ class DecoderCall:
         probed, window = self._probed(create, arguments.get("config"))
         if probed is None or not self._can_replace_mask(probed, arguments):
             self.may_unpad = False
-            self._warn(("attention", "unpad"), why_not_replaced(arguments))
+            self._warn(
+                ("attention", "unpad"), why_not_replaced(arguments, permissions.is_given_cache)
+            )
             self._warn(("causal_path",))
             return create(**arguments)
         embeds = arguments["inputs_embeds"]
@@ -270,7 +272,8 @@ class DecoderCall:
         if self.kept is None or self.inputs is None or self.inputs.real is None:
             return hidden
         if self.permissions.streams_first and hidden.dim() == 4:
-            grid = attention.with_padding(hidden.movedim(0, 2), self.kept, self.inputs.real)
+            # Streams are merged by their magnitudes, whose gradient is NaN at zero.
+            grid = attention.with_padding(hidden.movedim(0, 2), self.kept, self.inputs.real, 1)
             return grid.movedim(2, 0)
         return attention.with_padding(hidden, self.kept, self.inputs.real)
 

@@ -34,9 +34,11 @@ def _is_empty(cache: Any) -> bool:
     return not (isinstance(length, Tensor) and guards.compiling()) and not length
 
 
-def why_not_replaced(arguments: dict[str, Any]) -> str:
+def why_not_replaced(arguments: dict[str, Any], is_given_cache: bool) -> str:
     """The cause to name for a mask that has to be built after all."""
     cache = cache_in(arguments)
+    if cache is not None and not is_given_cache and type(cache).__name__ != "DynamicCache":
+        return "the decoder makes a cache of its own kind; pass use_cache=False"
     if cache is not None and not (type(cache).__name__ == "DynamicCache" and _is_empty(cache)):
         return f"the decoder is given a filled or static cache; {DO_WITHOUT}"
     if not getattr(arguments.get("config"), "is_causal", True):

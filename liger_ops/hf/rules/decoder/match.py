@@ -76,14 +76,14 @@ def probe_and_report(
         report("causal_path", None, "no dense mask under torch.compile for plain sequences")
     dropout = "in training its attention has dropout" if verdict.has_dropout else None
     why_padded = verdict.why_not_unpad or why_callers_need_padding or monitor.hook_on_tokens
-    bidirectional = None
-    if not verdict.is_causal and (why_padded or not plan.options["unpad"]):
-        bidirectional = "its attention is bidirectional, and its padding stays"
+    reason = verdict.why_not_attention or dropout or monitor.hook_on_mask
     report(
         "attention",
-        verdict.why_not_attention or dropout or monitor.hook_on_mask or bidirectional,
+        reason,
         "varlen_attention; a custom mask or a filled cache runs the stock attention",
     )
+    if not (reason or verdict.is_causal) and (why_padded or not plan.options["unpad"]):
+        report("attention", "on padded batches, bidirectional attention needs unpad", "")
     when = "" if plan.options["unpad"] == "always" else ", when the head is fused"
     but = " but for their convolutions and recurrences" if verdict.has_mixers else ""
     report("unpad", why_padded, f"no padding in the layers{but}{when}")

@@ -53,6 +53,7 @@ class Verdict(NamedTuple):
     is_causal: bool = True
     has_mixers: bool = False
     streams_first: bool = False
+    makes_own_cache: bool = False
     # The key of the bindings of the mask and attention functions, which may not be called at all.
     bypassed: str = bindings.reach().key
 
@@ -158,6 +159,8 @@ class _DecoderTwin:
                 else:
                     is_by_row = record.shape[:2] == real.shape
                     results.append(record[real] if is_by_row else record[:, real])
+        if row is not None or not records:  # The runs on the whole batch have shown the gradient.
+            return results
         last_state = results[0]
         upstream = torch.arange(last_state.numel()).sin().view(last_state.shape)
         (gradient,) = torch.autograd.grad(last_state, self.mode.embeddings[0], upstream)
@@ -266,7 +269,7 @@ def _probe_twin(
     elif twin.pools:
         why_not_unpad = "it returns a pooled state, which may be that of a padded position"
     elif not _can_unpad(twin, permissions, stock):
-        why_not_unpad = "its layers mix tokens in another way than attention, and read the padding"
+        why_not_unpad = "its layers give another result without the padding"
 
     form, has_dropout = _common_form(calls, config), any(c.options.get("dropout") for c in calls)
     verdict = Verdict(
@@ -277,6 +280,7 @@ def _probe_twin(
         is_causal=is_causal,
         has_mixers=twin.has_mixers,
         streams_first=streams_first,
+        makes_own_cache=not twin.use_cache,
     )
     if isinstance(form, str):
         return verdict._replace(why_not_attention=form)

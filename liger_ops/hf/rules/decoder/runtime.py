@@ -155,6 +155,11 @@ def wrap_decoder(edited: Callable[..., Any]) -> Callable[..., Any]:
             }
         if not (permissions.unpad or permissions.drops_cache):
             return edited(self, *args, **kwargs)
+        # Such a cache would be dropped with the padding, and would meanwhile keep the masks dense.
+        if getattr(self, RUNTIME_STATE).verdict.makes_own_cache and permissions.unpad:
+            is_masked = arguments.get("attention_mask") is not None
+            if is_masked and "use_cache" not in names[: len(args)]:
+                kwargs["use_cache"] = False
         as_tuple = kwargs.get("return_dict", self.config.return_dict) is False
         outputs = edited(self, *args, **{**kwargs, "return_dict": True})
         # A model that sent a request zeroes its logits instead, once it has computed its loss.
