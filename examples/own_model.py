@@ -32,7 +32,7 @@ class Sizes(NamedTuple):
     longest: int
 
 
-LLAMA_1B = Sizes(128_256, 2048, 8192, 16, 32, 8, tokens=16_384, longest=4096)
+LLAMA_1B = Sizes(128_256, 2048, 8192, 16, 32, 8, tokens=8192, longest=2048)
 TINY = Sizes(96, 64, 128, 1, 4, 2, tokens=48, longest=16)
 WAYS = ("plain", "patched", "ops")
 IGNORED, MOST_DOCUMENTS = -100, 64
