@@ -324,3 +324,34 @@ class GatedBlock(Block):
 def test_a_sum_is_fused_into_a_norm_that_is_the_next_call(cls, ops):
     stock, patched, report = patched_pair(cls())
     assert same_call(patched, stock, rows()) == details(report.replaced) == {"rms_norm", *ops}
+
+
+class EpsByDtypeNorm(nn.Module):
+    def forward(self, x):
+        eps = 1e-5 if x.dtype == torch.float32 else 1e-4
+        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_literal_eps_that_depends_on_the_dtype(dtype):
+    stock, patched, _ = patched_pair(EpsByDtypeNorm())
+    x = torch.randn(2, 3, 16) * 0.01
+    assert same_call(patched, stock, x) == {"rms_norm"}
+    with pytest.warns(UserWarning, match="another eps for this dtype"):
+        assert not same_call(patched, stock, x.to(dtype))
+
+
+class CastsBackGroupNorm(nn.GroupNorm):
+    def forward(self, x):
+        return super().forward(x).type_as(x)
+
+
+@pytest.mark.parametrize(
+    ("cls", "dtype"), [(nn.GroupNorm, torch.float32), (CastsBackGroupNorm, torch.bfloat16)]
+)
+def test_a_group_norm_where_autocast_runs_it_in_fp32(cls, dtype, monkeypatch):
+    monkeypatch.setattr("liger_ops.hf.rules.norms.runtime._is_upcast", lambda op, device: True)
+    _, patched, report = patched_pair(cls(2, 8))
+    assert details(report.replaced) == {"group_norm"}
+    with torch.autocast("cpu"):
+        assert patched(torch.randn(2, 8, 3).bfloat16()).dtype is dtype

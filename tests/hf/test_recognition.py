@@ -33,7 +33,7 @@ def test_a_family_with_odd_names():
 def test_a_forward_that_reads_its_logits_keeps_them():
     stock, patched = _made_up("PenalisedOracle"), _made_up("PenalisedOracle")
     assert kinds(liger_ops.patch(patched).left) == {"loss_head"}
-    ops = FAMILY["qwen3"].ops - {FUSED_LOSS} | {"cross_entropy"}
+    ops = FAMILY["qwen3"].ops - {FUSED_LOSS}
     assert compare(patched, stock, batch()).ops == ops
 
 

@@ -204,3 +204,41 @@ def test_look_alikes_are_left(function, monkeypatch):
     monkeypatch.setitem(globals(), "rotary_like", function)
     _, _, report = patched_pair(LookAlike())
     assert not report.replaced and [entry.kind for entry in report.left] == ["rotary"]
+
+
+def test_a_function_that_finds_the_sequence_by_its_length(monkeypatch):
+    def guessing(x, cos, sin):
+        if x.shape[1] == cos.shape[0]:
+            cos, sin = cos[:, None], sin[:, None]
+        return turn_back(x, cos, sin)
+
+    monkeypatch.setitem(globals(), "rotary_like", guessing)
+    stock, patched, _ = patched_pair(LookAlike())
+    for shape in (BSHD, BHSD, (S, S, S, D)):
+        ops = same_call(patched, stock, torch.randn(shape), *torch.randn(2, S, D // 2))
+        assert ops == {"rope_single"}
+
+
+def test_a_function_whose_result_stays_in_fp32(monkeypatch):
+    monkeypatch.setitem(globals(), "rotary_like", lambda x, cos, sin: turn(x.float(), cos, sin))
+    stock, patched, _ = patched_pair(LookAlike())
+    assert same_call(patched, stock, *arguments("starred tables")) == {"rope_single"}
+    with stock_runs():
+        assert not same_call(patched, stock, *arguments("starred tables", torch.bfloat16))
+
+
+def test_tables_that_are_narrower_than_the_heads():
+    stock, patched, _ = patched_pair(Backwards())
+    x, cos, sin = arguments("broadcast over [B, S, H]")
+    assert same_call(patched, stock, x, cos.bfloat16(), sin.bfloat16()) == {"rope_single"}
+
+
+class ViewsResult(nn.Module):
+    def forward(self, x, cos, sin):
+        return turn_back(x.transpose(1, 2), cos, sin).view(B * H, S, D)
+
+
+def test_a_result_that_is_contiguous_in_the_stock_code_can_be_viewed():
+    stock, patched, _ = patched_pair(ViewsResult())
+    ops = same_call(patched, stock, torch.randn(BSHD), *torch.randn(2, S, D // 2))
+    assert ops == {"rope_single"}

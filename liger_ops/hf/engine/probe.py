@@ -104,6 +104,13 @@ def attempt(function: Callable[..., Any], *args: Any) -> tuple[Tensor, ...] | No
     return results if all(isinstance(result, Tensor) for result in results) else None
 
 
+def writes_to_input(function: Callable[..., Any], *inputs: Tensor) -> bool:
+    """Whether it edits an input in place, which an op would not."""
+    given = [tensor.clone() for tensor in inputs]
+    attempt(function, *given)
+    return not all(map(torch.equal, given, inputs))
+
+
 def _values_and_gradients(function: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]:
     leaves = [tensor.clone().requires_grad_() for tensor in inputs]
     results = as_tuple(function(*(leaf.clone() for leaf in leaves)))

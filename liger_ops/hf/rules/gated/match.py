@@ -8,7 +8,7 @@ from torch import nn
 
 from torch_library_defs.core.torch_internals import own_modules, own_parameters
 
-from ...engine import bindings
+from ...engine import bindings, overwrites
 from ...engine.class_swap import EDITABLE, stock_class
 from ...engine.plan import Plan
 from ...engine.source import Method, load, mentions
@@ -20,6 +20,7 @@ from .runtime import (
     activate_alone,
     gated_product,
     relu_squared_members,
+    run_fragment,
 )
 
 # The variable that says whether a branch has had to apply the activation early.
@@ -135,7 +136,12 @@ def _products(method: Method) -> list[ast.BinOp]:
 
 
 def _rewrite(plan: Plan, method: Method) -> None:
+    def runs_relu_squared(call: ast.Call) -> bool:
+        is_fragment = method.constant_of(call.func) is run_fragment
+        return is_fragment or _relu_squared_form(plan, method.resolve(call.func)) is not None
+
     fragments.rewrite_relu_squared(plan, method)
+    overwrites.protect(method, runs_relu_squared)
     fragments.rewrite_clamped_gates(plan, method)
     for product in _products(method):
         if not _rewrite_product(plan, method, product, product.left, product.right):

@@ -52,9 +52,7 @@ def _agrees(functions: list[Any], ours: Callable[..., Any]) -> bool:
         x = probe.sample(*next(shapes), dtype=torch.float64) * size
         if not probe.agree(function, ours, x, tolerance=1e-8):
             return False
-    # An op would not write to its input.
-    given = x.clone()
-    return probe.attempt(function, given) is not None and torch.equal(given, x)
+    return not any(probe.writes_to_input(function, x) for function in functions)
 
 
 def recognise(activation: Any) -> ActivationForm | None:

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from torch_library_defs import dyt, group_norm
+from torch_library_defs.core.torch_internals import own_modules
 
 from ...engine import bindings, probe
 from ...engine.class_swap import stock_class
 from ...engine.weights import full_shape, own_weights
 from .form import DirectForm
-from .probe import copy_with
+from .probe import Upcasting, copy_with
 
 _REFERENCES: dict[str, Any] = {"group_norm": group_norm.reference, "dyt": dyt.reference}
 # Large inputs and weights expose a clamp, and small inputs show where eps is added.
@@ -64,11 +65,27 @@ def _matches(module: nn.Module, form: DirectForm, shapes: dict[str, Any], width:
         # The gradient of a single alpha is a long sum that may nearly cancel.
         if not probe.agree(stock, ours, x.double(), *map(Tensor.double, weights), tolerance=1e-6):
             return False
-    result = probe.attempt(stock, x.bfloat16(), *map(Tensor.bfloat16, weights))
-    return result is not None and result[0].dtype is torch.bfloat16
+    return not probe.writes_to_input(stock, x, *weights)
+
+
+def _with_dtypes(
+    module: nn.Module, form: DirectForm, shapes: dict[str, Any], width: int
+) -> DirectForm | None:
+    x = probe.sample(2, 3, width) if form.op == "dyt" else probe.sample(2, width, 3)
+    narrow = [x.bfloat16(), *(probe.sample(*shape).bfloat16() for shape in shapes.values())]
+
+    def gives(dtype: torch.dtype) -> bool:
+        result = probe.attempt(_run(module, form, shapes, True, "stock"), *narrow)
+        return result is not None and result[0].dtype is dtype
+
+    with Upcasting():
+        follows_autocast = gives(torch.float32)
+    return form._replace(follows_autocast=follows_autocast) if gives(torch.bfloat16) else None
 
 
 def find_direct_form(module: nn.Module) -> DirectForm | None:
+    if own_modules(module):
+        return None
     stock = stock_class(module)
     shapes = {name: full_shape(module, name, x) for name, x in own_weights(module).items()}
     if len(shapes) > 3 or any(len(shape) > 1 for shape in shapes.values()):
@@ -85,5 +102,5 @@ def find_direct_form(module: nn.Module) -> DirectForm | None:
         for arguments, width in _group_norms(shapes, settings) if is_group_norm else _dyts(shapes):
             form = DirectForm(op, arguments, code.key, settings)
             if _matches(module, form, shapes, width):
-                return form
+                return _with_dtypes(module, form, shapes, width)
     return None

@@ -28,8 +28,9 @@ class NormForm(NamedTuple):
     """What a norm module computes, and the names of the attributes that it computes it from."""
 
     is_layer_norm: bool
-    # The name of an attribute. If none holds eps, its value for each dtype of the input.
-    eps: str | tuple[tuple[torch.dtype, float], ...]
+    # The name of an attribute. If none holds eps, its value for each dtype of the input, or
+    # None where that is not known.
+    eps: str | tuple[tuple[torch.dtype, float | None], ...]
     weight_name: str | None
     bias_name: str | None
     # The key of the bindings that its code had when it was probed, and its other attributes then.
@@ -62,6 +63,8 @@ class DirectForm(NamedTuple):
     arguments: tuple[str | None, ...]
     code: str
     settings: guards.Settings
+    # Whether it returns the result of PyTorch's op as it is, in fp32 if autocast ran it so.
+    follows_autocast: bool = False
 
 
 class NormOps(NamedTuple):

@@ -11,7 +11,7 @@ from torch import nn
 
 from torch_library_defs.core.torch_internals import own_buffers, own_modules
 
-from ...engine import bindings, probe
+from ...engine import bindings, overwrites, probe
 from ...engine.class_swap import stock_class
 from ...engine.plan import Plan
 from ...engine.source import Method, load
@@ -105,14 +105,25 @@ def _recognise_function(function: FunctionType) -> NormForm | None:
     return None if form is None or form.channels_first else form
 
 
+def _function_form(plan: Plan, function: Any) -> NormForm | None:
+    is_function = isinstance(function, FunctionType)
+    return plan.probe_once(_recognise_function, function) if is_function else None
+
+
+def _calls_norm(plan: Plan, method: Method, call: ast.Call) -> bool:
+    called = method.resolve(call.func)
+    if isinstance(called, nn.Module):
+        return bool(_recognise(called) or find_direct_form(called))
+    return isinstance(call.func, ast.Name) and _function_form(plan, called) is not None
+
+
 def _replace_functions(plan: Plan, method: Method) -> None:
     """Edits the calls of a global function that is a norm with no weight."""
     for call in method.nodes(ast.Call):
         match call:
             case ast.Call(ast.Name(name), [x], []) if not isinstance(x, ast.Starred):
                 function = method.resolve(call.func)
-                is_function = isinstance(function, FunctionType)
-                if form := is_function and plan.probe_once(_recognise_function, function):
+                if form := _function_form(plan, function):
                     probed = method.constant(form), method.constant(function)
                     method.replace(call, method.call(call_norm, *probed, call.func, *call.args))
                     plan.report_replaced("norms", f"{_op_name(form)} for {name}")
@@ -173,7 +184,7 @@ def add_to(plan: Plan) -> None:
         plan.add_members(form, partial(norm_members, plan.stock, form))
         plan.absorb()
         plan.report_replaced("norms", _op_name(form))
-    elif direct := not own_modules(plan.module) and find_direct_form(plan.module):
+    elif direct := find_direct_form(plan.module):
         plan.add_members(direct, partial(direct_members, plan.stock, direct))
         plan.report_replaced("norms", direct.op)
     elif plan.stock.__name__.endswith(("Norm", "NormGated")):
@@ -184,5 +195,6 @@ def add_to(plan: Plan) -> None:
             reason = "it takes a second input, and is not gated_rms_norm"
         plan.report_left("norms", bindings.reach(plan.stock).changed_torch or reason)
     elif method := plan.method("forward"):
+        overwrites.protect(method, partial(_calls_norm, plan, method))
         _fuse_residual_sums(plan, method)
         _replace_functions(plan, method)

@@ -21,6 +21,10 @@ from ...engine.guards import Settings
 from .form import GateForm, NormForm, NormOps, eps_of, normalize
 
 _REFERENCES = NormOps(rms_norm.reference, layer_norm.reference, gated_rms_norm.reference)
+_TORCH_NORMS = (
+    *(F.layer_norm, F.rms_norm, F.group_norm),
+    *(torch.layer_norm, torch.rms_norm, torch.group_norm),
+)
 _LARGEST_EPS = 0.01
 # Without a gate, each group takes a call of the op.
 _MOST_GROUPS = 8
@@ -39,13 +43,12 @@ class Subject(NamedTuple):
     is_self_contained: bool
 
 
-class _Upcasting(TorchFunctionMode):
+class Upcasting(TorchFunctionMode):
     """Runs PyTorch's norms in fp32, as autocast does on some devices."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        is_norm = func in (F.layer_norm, F.rms_norm, torch.layer_norm, torch.rms_norm)
-        return result.float() if is_norm else result
+        return result.float() if func in _TORCH_NORMS else result
 
 
 def copy_with(module: nn.Module, weights: dict[str, Tensor], attributes: dict[str, Any]) -> Any:
@@ -74,7 +77,9 @@ class _Trial:
     def ours(self, *tensors: Any, **attributes: Any) -> Tensor:
         x, gate, *_ = *tensors[: self.input_count], None
         weight, bias, *_ = *tensors[self.input_count :], None, None
-        eps = eps_of(self.form, self._copy(tensors[self.input_count :], attributes), x.dtype)
+        copied = self._copy(tensors[self.input_count :], attributes)
+        # A dtype with no known eps is run only to see the result's dtype.
+        eps = eps_of(self.form, copied, x.dtype) or eps_of(self.form, copied, torch.float32)
         return normalize(self.form, _REFERENCES, eps, x, gate, weight, bias)
 
     def sample(self, *leading: int, size: float = 1.0, others: float = 1.0) -> list[Tensor]:
@@ -111,6 +116,8 @@ def _matches(trial: _Trial) -> bool:
         tensors = trial.sample(*leading, size=size, others=others)
         if not trial.agrees(tensors, training=training, **attributes):
             return False
+    if probe.writes_to_input(trial.stock, *tensors):
+        return False
     if form.channels_first:
         # Later code may rely on the result's order in memory.
         return trial.stock(*trial.sample(*leading)).movedim(1, -1).is_contiguous()
@@ -123,6 +130,10 @@ def _matches(trial: _Trial) -> bool:
     return all(agrees(trial.sample(*other)) for other in ((3,), (1, 2, 3)))
 
 
+def _tiny(dtype: torch.dtype) -> float:
+    return 2.0**-14 if dtype is torch.float16 else 2.0**-30
+
+
 def _measured_eps(trial: _Trial, dtype: torch.dtype) -> float:
     """Finds eps from how much less a tiny input is normalised than a large one. NaN if it fails."""
     signs = torch.zeros(trial.width)
@@ -133,9 +144,9 @@ def _measured_eps(trial: _Trial, dtype: torch.dtype) -> float:
     # A gate of 32 passes its activation unchanged, or as 1, and the bias is 0.
     gate = [torch.full_like(signs, 32.0)] * (trial.input_count - 1)
     weights = [torch.ones(trial.width), torch.zeros(trial.width)][: len(trial.names)]
-    tiny = 2.0**-14 if dtype is torch.float16 else 2.0**-30
-    sizes = []
-    for size in (tiny, 128.0):
+    tiny, sizes = _tiny(dtype), []
+    # A square of the large size, times a gate, has to fit in fp16.
+    for size in (tiny, 4.0 if dtype is torch.float16 else 128.0):
         found = probe.attempt(trial.stock, *(t.to(dtype) for t in (signs * size, *gate, *weights)))
         sizes.append(found[0].double().abs().sum() if found else torch.tensor(math.nan))
     form = trial.form.gate
@@ -143,7 +154,7 @@ def _measured_eps(trial: _Trial, dtype: torch.dtype) -> float:
     return float(signs.square().mean() * tiny**2 * ((sizes[1] / sizes[0]) ** 2 - 1))
 
 
-def _fixed_eps(trial: _Trial) -> tuple[tuple[torch.dtype, float], ...] | None:
+def _fixed_eps(trial: _Trial) -> tuple[tuple[torch.dtype, float | None], ...] | None:
     """The eps of code that has it as a literal, or that takes a dtype's, as nn.RMSNorm does."""
     measured = _measured_eps(trial, torch.float32)
     if not 0 < measured <= _LARGEST_EPS:
@@ -151,9 +162,11 @@ def _fixed_eps(trial: _Trial) -> tuple[tuple[torch.dtype, float], ...] | None:
     of_fp32 = torch.finfo(torch.float32).eps
     usual = of_fp32 if math.isclose(measured, of_fp32, rel_tol=1e-4) else float(f"{measured:.4g}")
 
-    def for_dtype(dtype: torch.dtype) -> float:
-        own = torch.finfo(dtype).eps
-        return own if math.isclose(_measured_eps(trial, dtype), own, rel_tol=0.1) else usual
+    def for_dtype(dtype: torch.dtype) -> float | None:
+        # An eps far below the square of the tiny input does not show.
+        is_seen = partial(math.isclose, rel_tol=0.1, abs_tol=64 * _tiny(dtype) ** 2)
+        found = _measured_eps(trial, dtype)
+        return next((eps for eps in (usual, torch.finfo(dtype).eps) if is_seen(found, eps)), None)
 
     return tuple((d, usual if d is torch.float32 else for_dtype(d)) for d in FLOATS)
 
@@ -189,7 +202,7 @@ def _with_dtypes(trial: _Trial) -> NormForm | None:
     choices = itertools.product((wide, narrow), repeat=count + 1)
     mixed = ([*(c[at][at] for at in range(count)), *c[count][count:]] for c in choices)
     mixes_dtypes = all(stock == ours for stock, ours in map(trial.dtypes, mixed))
-    with _Upcasting():
+    with Upcasting():
         follows_autocast = trial.dtypes(narrow)[0] is torch.float32
     return trial.form._replace(mixes_dtypes=mixes_dtypes, follows_autocast=follows_autocast)
 

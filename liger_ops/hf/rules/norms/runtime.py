@@ -76,6 +76,8 @@ def _operands(form: NormForm, module: Any, x: Any, gate: Any = None) -> tuple[An
     if may_be_upcast and (form.is_layer_norm or _is_upcast("rms_norm", x.device)):
         return "autocast upcasts the input of PyTorch's norms; run a 16-bit model without autocast"
     eps = eps_of(form, module, x.dtype)
+    if eps is None and not isinstance(form.eps, str):
+        return "a norm has another eps for this dtype; pass norms=False"
     if eps is None:
         return f"{type(module).__name__}.{form.eps} has changed; call patch again"
     return weight, bias, eps
@@ -157,7 +159,8 @@ def _run_direct(form: DirectForm, module: nn.Module, x: Any) -> Tensor | str:
     if reason := fallback.unsupported(x, *weights):
         return reason
     if form.op == "group_norm":
-        is_upcast = x.element_size() == 2 and autocasting(x) and _is_upcast(form.op, x.device)
+        may_be_upcast = form.follows_autocast and x.element_size() == 2 and autocasting(x)
+        is_upcast = may_be_upcast and _is_upcast(form.op, x.device)
         return functional.group_norm(x.float() if is_upcast else x, *arguments)
     if any(weight.shape != x.shape[-1:] for weight in weights[1:]):
         return "a norm's weight is not as wide as its input; pass norms=False"

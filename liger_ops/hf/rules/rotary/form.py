@@ -46,8 +46,12 @@ class RotaryForm(NamedTuple):
     argument_count: int
     rotation: Rotation
     layouts: tuple[Layout, ...]
-    # Whether the results keep the heads' dtype when the tables have a wider one.
-    keeps_dtype: bool
+    # The dtype of the results: that of the "heads", the "promoted" one of heads and tables, or an
+    # "other", which is known only to be fp32 if all of them are.
+    result_dtype: str
+    # Whether the results are contiguous whatever the heads' order in memory, which the ops keep.
+    makes_contiguous: bool
+    writes_to_input: bool
     # Whether compiled code runs the stock function. Layers that are compiled one by one are bound
     # by host time, and Inductor's kernels take less of it than a call of our op.
     eager_only: bool = False

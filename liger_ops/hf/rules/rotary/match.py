@@ -111,6 +111,18 @@ def _fuse_norms(method: Method, call: ast.Call, form: RotaryForm) -> bool:
     return False
 
 
+def _rebinds_heads(method: Method, call: ast.Call, form: RotaryForm) -> bool:
+    """Whether it is `q, k = rotary(q, k, ...)`, after which no name shows an edit in place."""
+    given: dict[Any, ast.expr] = dict(enumerate(call.args))
+    given |= {keyword.arg: keyword.value for keyword in call.keywords}
+    targets = [x for s in method.nodes(ast.Assign) if s.value is call for x in s.targets]
+    heads = [given.get(place) for place in form.heads]
+    return all(
+        isinstance(x, ast.Name) and any(mentions(to, x.id, ast.Store) for to in targets)
+        for x in heads
+    )
+
+
 def _rewrite(plan: Plan, method: Method, call: ast.Call, is_unpacked: bool) -> bool:
     """Replaces the call if it is of a rotary function, and returns whether it was."""
     function = method.resolve(call.func)
@@ -118,9 +130,11 @@ def _rewrite(plan: Plan, method: Method, call: ast.Call, is_unpacked: bool) -> b
     if not readings or not plan.probe_once(_is_worth_a_probe, function, is_unpacked):
         return False
     form = next(filter(None, (plan.probe_once(find_form, function, r) for r in readings)), None)
-    if form is None:
+    if form is None or (form.writes_to_input and not _rebinds_heads(method, call, form)):
         return False
-    form = form._replace(eager_only=plan.options["compile"])
+    # transformers' attention takes heads in any order, and is spared the copy.
+    makes_contiguous = form.makes_contiguous and bindings.is_foreign(method.function)
+    form = form._replace(eager_only=plan.options["compile"], makes_contiguous=makes_contiguous)
     if plan.options["norms"] and _fuse_norms(method, call, form):
         plan.report_replaced("rotary", "qk_norm_rope")
         return True

@@ -53,10 +53,10 @@ class _Trial:
         layout: Layout,
         head_size: int = _HEAD_SIZE,
         rotary_dim: int | None = None,
+        counts: tuple[int, int] = (4, 3),
     ) -> list[Tensor]:
         tokens = (_TOKENS,) if layout.heads_dim == 0 else (_BATCH, _TOKENS)
-        counts = (4, 3)[: len(self.call.heads)]
-        heads = [probe.sample(*tokens, count, head_size) * 100 for count in counts]
+        heads = [probe.sample(*tokens, n, head_size) * 100 for n in counts[: len(self.call.heads)]]
         if layout.heads_dim == 1:
             heads = [x.transpose(1, 2) for x in heads]
         width = rotary_dim or head_size
@@ -112,6 +112,30 @@ def _layouts(trial: _Trial, rotation: Rotation) -> Iterator[Layout]:
             yield longer if layout.table_rank == 2 and trial.agrees(rotation, longer) else layout
 
 
+def _loses_ties(trial: _Trial, rotation: Rotation, layout: Layout) -> bool:
+    """Whether the function takes a call otherwise if it has as many heads as tokens."""
+    exact = layout._replace(allows_longer=False)
+    tensors = trial.sample(rotation, exact, counts=(_TOKENS, _TOKENS))
+    return not probe.agree(trial.stock, trial.ours(rotation, exact), *tensors)
+
+
+def _result_dtype(trial: _Trial, heads: list[Tensor], tables: list[Tensor]) -> str:
+    def dtypes(of_heads: torch.dtype, of_tables: torch.dtype) -> set[torch.dtype]:
+        cast = (table if table.is_complex() else table.to(of_tables) for table in tables)
+        results = probe.attempt(trial.stock, *(x.to(of_heads) for x in heads), *cast)
+        return {result.dtype for result in results or ()}
+
+    narrow, wide = torch.bfloat16, torch.float32
+    if dtypes(narrow, narrow) != {narrow} or dtypes(wide, narrow) == {narrow}:
+        return "other"
+    return "heads" if dtypes(narrow, wide) == {narrow} else "promoted"
+
+
+def _makes_contiguous(trial: _Trial, heads: list[Tensor], tables: list[Tensor]) -> bool:
+    permuted = (x.transpose(-2, -3).contiguous().transpose(-2, -3) for x in heads)
+    return any(x.is_contiguous() for x in probe.attempt(trial.stock, *permuted, *tables) or ())
+
+
 def find_form(function: Any, call: Call) -> RotaryForm | None:
     code, trial = bindings.reach(function), _Trial(function, call)
     if not code.is_pure:
@@ -125,12 +149,15 @@ def find_form(function: Any, call: Call) -> RotaryForm | None:
         if rotation.table_layout != "complex":
             rotation = next((r for r in partials if trial.agrees(r, layout, 20, 8)), rotation)
         tensors, count = trial.sample(rotation, layout), len(call.heads)
-        narrow = (x.bfloat16() for x in tensors[:count])
-        in_bf16 = probe.attempt(trial.stock, *narrow, *tensors[count:])
+        writes_to_input = probe.writes_to_input(trial.stock, *tensors)
+        # A call takes the first layout that it fits.
+        layouts = sorted(_layouts(trial, rotation), key=lambda x: _loses_ties(trial, rotation, x))
         return RotaryForm(
             *(function, code.key, call.heads, call.tables, call.unset),
             argument_count=sum(map(len, call)),
             rotation=rotation,
-            layouts=tuple(_layouts(trial, rotation)),
-            keeps_dtype=bool(in_bf16 and in_bf16[0].dtype == torch.bfloat16),
+            layouts=tuple(layouts),
+            result_dtype=_result_dtype(trial, tensors[:count], tensors[count:]),
+            makes_contiguous=_makes_contiguous(trial, tensors[:count], tensors[count:]),
+            writes_to_input=writes_to_input,
         )

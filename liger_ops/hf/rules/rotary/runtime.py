@@ -49,6 +49,20 @@ def _are_tables_for(form: RotaryForm, tables: list[Any], heads: list[Tensor]) ->
     return (width == head_size or is_partial) and heads[-1].shape[-1] == head_size
 
 
+def _keeps_dtype(form: RotaryForm, x: Tensor, table: Tensor) -> bool:
+    if form.result_dtype == "other":
+        return x.dtype is torch.float32 and table.dtype in (torch.float32, torch.complex64)
+    return form.result_dtype == "heads" or torch.promote_types(x.dtype, table.dtype) is x.dtype
+
+
+def _in_stock_order(form: RotaryForm, turned: Any) -> Any:
+    if not form.makes_contiguous:
+        return turned
+    if isinstance(turned, Tensor):
+        return turned.contiguous()
+    return turned[0].contiguous(), turned[1].contiguous()
+
+
 def _layout(form: RotaryForm, function: Any, heads: list[Any], tables: list[Any]) -> Layout | str:
     """The layout of a call that is like those that were probed, or why the op cannot take it."""
     if function is not form.function:
@@ -62,7 +76,9 @@ def _layout(form: RotaryForm, function: Any, heads: list[Any], tables: list[Any]
     if q is None or k is None or not _are_tables_for(form, tables, heads):
         return _NOT_AS_PROBED
     # The op keeps q's dtype. Under autocast, attention rounds the stock fp32 results to it anyway.
-    if not (form.keeps_dtype or q.dtype == k.dtype == table.dtype or autocasting(q)):
+    if not (all(_keeps_dtype(form, x, table) for x in heads) or autocasting(q)):
+        if q.dtype == k.dtype == table.dtype:
+            return "it returns another dtype than q's; cast its results back, or use autocast"
         return "q, k and the tables differ in dtype; use one dtype, or autocast"
     # A function that moves its tables to the heads' device has been probed on a single one.
     if table.device != q.device:
@@ -90,7 +106,7 @@ def rotate(form: RotaryForm, function: Any, /, *args: Any, **kwargs: Any) -> Any
             layout = _layout(form, function, heads, tables)
         if not isinstance(layout, str):
             ops = RotaryOps(functional.rope, functional.rope_single, functional.llama4_rope)
-            return rotate_with(form.rotation, layout, ops, heads, tables)
+            return _in_stock_order(form, rotate_with(form.rotation, layout, ops, heads, tables))
         fallback.warn("rotary", layout)
     return function(*args, **kwargs)
 
@@ -121,9 +137,10 @@ def norm_then_rotate(
         if q_options == k_options and q.dim() == 4 and not isinstance(layout, str):
             tables = cos_and_sin(form.rotation, [by_token(layout, t, heads[0]) for t in (cos, sin)])
             eps, offset, mode = q_options
-            return functional.qk_norm_rope(
+            turned = functional.qk_norm_rope(
                 heads[0], heads[1], q_weight, k_weight, *tables, eps, offset, mode, layout.heads_dim
             )
+            return _in_stock_order(form, turned)
     q, k = q_norm(q), k_norm(k)
     if transposed:
         q, k = q.transpose(1, 2), k.transpose(1, 2)
