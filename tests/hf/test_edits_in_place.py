@@ -51,6 +51,22 @@ def test_an_input_that_is_edited_after_the_op_has_saved_it():
     same_call(Compiled(patched, "eager"), stock, *inputs)
 
 
+class EditsGate(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.act = nn.Sigmoid()
+
+    def forward(self, gate, up):
+        weights = self.act(gate)
+        gate += up
+        return weights * up, gate
+
+
+def test_a_gate_that_is_edited_between_its_activation_and_the_product():
+    stock, patched, _ = patched_pair(EditsGate())
+    assert same_call(patched, stock, *torch.randn(2, 3, 16)) == {"glu"}
+
+
 class GatesInPlaceNorm(nn.Module):
     def forward(self, x, gate):
         x *= F.silu(gate)

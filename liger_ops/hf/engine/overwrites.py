@@ -1,6 +1,7 @@
 """Protects an op's input from a later edit in place, as in `x += mlp(norm(x))`.
 
 An op saves its input for backward. The stock code may have saved only its result or a cast copy.
+An activation that is fused with a later product also reads its input later.
 """
 
 import ast
@@ -8,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from .source import Method
@@ -52,8 +52,8 @@ def _overwritten_reads(method: Method) -> set[ast.AST]:
     return found
 
 
-def _copy_for_backward(x: Any) -> Any:
-    return x.clone() if isinstance(x, Tensor) and torch.is_grad_enabled() else x
+def _copy(x: Any) -> Any:
+    return x.clone() if isinstance(x, Tensor) else x
 
 
 def protect(method: Method, runs_op: Callable[[ast.Call], Any]) -> None:
@@ -64,4 +64,4 @@ def protect(method: Method, runs_op: Callable[[ast.Call], Any]) -> None:
     for call in method.nodes(ast.Call):
         arguments = (*call.args, *(keyword.value for keyword in call.keywords))
         for argument in (each for each in arguments if each in overwritten and runs_op(call)):
-            method.replace(argument, method.call(_copy_for_backward, argument))
+            method.replace(argument, method.call(_copy, argument))

@@ -112,6 +112,7 @@ def _rewrite_product(plan: Plan, method: Method, product: ast.BinOp, factor: Any
     # Elsewhere a sigmoid often gives one weight to a whole row, which the op does not take.
     if form.kind == "sigmoid" and not (_looks_gated(plan) or "act" in spelling):
         return False
+    overwrites.protect(method, lambda each: each is call)
     (gate,) = call.args
     if call is not factor:  # The variable now holds the gate before its activation.
         method.replace(call, gate)
