@@ -53,8 +53,13 @@ class Parts(nn.Module):
         self.wide, self.larger, self.softcap = nn.Linear(WIDTH, VOCAB + 9), Larger(), Softcap()
         self.stack = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh(), Larger())
         self.bias = nn.Parameter(torch.randn(1, VOCAB))
+        self.frozen, self.relu = nn.Linear(WIDTH, VOCAB).requires_grad_(False), nn.ReLU(True)
+        self.query = nn.Parameter(torch.randn(WIDTH))
         self.register_buffer("classes", torch.rand(VOCAB) + 0.5)
         self.criterion = nn.CrossEntropyLoss(self.classes, ignore_index=3, label_smoothing=0.1)
+
+    def warm_up(self):
+        self.penalty = 0.1
 
     def score(self, logits, y):
         return F.cross_entropy(logits.flatten(0, 1).float(), y.flatten())
@@ -73,6 +78,9 @@ def capped(values, cap=None):
 
 def flat_loss(scores, labels):
     return F.cross_entropy(scores.flatten(0, 1), labels.flatten())
+
+def pair_loss(main, extra, labels):
+    return F.cross_entropy(main.mT, labels) + 0.3 * flat_loss(extra, labels)
 
 class Model(Parts):
     def forward(self, tokens, y=None, flag=False):
@@ -129,6 +137,14 @@ FUSED = {
     "helper functions": "return flat_loss(capped(self.lm_head(x), cap=self.cap), y)",
     "helper module and method": "return self.score(self.softcap(self.lm_head(x)), y)",
     "two heads": f"z = self.lm_head(x)\nloss = {FLAT}\nz = self.larger(x)\nreturn loss + {FLAT}",
+    "two heads in a helper": "return pair_loss(self.lm_head(x), self.larger(x), y)",
+    "moved module": """
+        loss_fct = nn.CrossEntropyLoss(self.classes)
+        loss_fct.to(x.device)
+        return loss_fct(self.lm_head(x).mT, y)""",
+    "input overwritten": f"z = self.frozen(x[:, :])\nx += 1\nreturn {FLAT} + x.mean()",
+    "input overwritten by a module": f"z = self.frozen(x)\nreturn self.relu(x).mean() + {FLAT}",
+    "input overwritten later": f"z = self.frozen(x)\nloss = {FLAT}\nreturn loss + x.sin_().mean()",
 }
 # Their number of tokens depends on data, so they are not one graph.
 FUSED_IN_EAGER_MODE = {"masked": "return F.cross_entropy(self.lm_head(x)[y > 5], y[y > 5])"}
@@ -154,6 +170,21 @@ LEFT = {
     "other context": f"with torch.no_grad():\n    z = self.lm_head(x)\nreturn {FLAT} + x.mean()",
     "unknown test": f"z = self.lm_head(x)\nif y.any():\n    return {FLAT}\nreturn z",
     "test changed": f"z = self.lm_head(x)\nflag = True\nif flag:\n    return {FLAT}\nreturn z",
+    "test changed by a method": f"""
+        z = self.lm_head(x)
+        self.warm_up()
+        return {FLAT} + z.mean() if self.penalty > 0 else {FLAT}""",
+    "test changed in place": f"""
+        seen = []
+        z = self.lm_head(x)
+        seen.append({FLAT})
+        return z.mean() if seen else seen[0]""",
+    "weight changed": f"""
+        z = self.frozen(x.detach())
+        self.frozen.weight.mul_(0.5)
+        return {FLAT} + x.mean()""",
+    "product with a vector": "return F.cross_entropy(F.linear(x, self.query), y[:, 0] % 6)",
+    "broadcast bias": f"z = F.linear(x, self.embed.weight, self.bias)\nreturn {FLAT}",
     "sum of heads": f"z = self.lm_head(x) + self.larger(x)\nreturn {FLAT}",
     "not linear": f"z = self.stack[1](self.lm_head(x))\nreturn {FLAT}",
 }
@@ -246,6 +277,35 @@ def test_a_branch_that_reads_the_logits_gets_them(pair):
     with pytest.warns(UserWarning, match="reads the logits for more than the loss"):
         assert FUSED_LOSS not in compare(patched, stock)
     assert kinds(liger_ops.patch(patched).left) == {"loss_head"}
+
+
+def test_evaluation_may_read_the_logits_without_a_warning(pair):
+    stock, patched, _ = pair(f"""
+        z = self.lm_head(x)
+        loss = {FLAT}
+        return loss if self.training else (loss, z.amax(-1))""")
+    assert FUSED_LOSS in compare(patched, stock)
+    assert FUSED_LOSS not in compare(patched.eval(), stock.eval())
+
+
+def test_skip_logits_needs_no_loss_from_a_second_head(pair):
+    stock, patched, _ = pair(f"""
+        loss = 0
+        extra = self.larger(x)
+        if flag:
+            loss = flat_loss(extra, y)
+        z = self.lm_head(x)
+        return loss + {FLAT}, z""")
+    torch.testing.assert_close(patched(*batch(), skip_logits=True), (stock(*batch())[0], None))
+
+
+def test_a_parametrized_weight_is_computed_once_in_a_step(pair):
+    stock, patched, _ = pair(FUSED["one expression"])
+    for model in (stock, patched):
+        torch.manual_seed(0)
+        norm = nn.utils.parametrizations.spectral_norm(model.lm_head).parametrizations.weight[0]
+        norm._v.normal_()  # Its power iteration is then far from done.
+    assert FUSED_LOSS in compare(patched, stock)
 
 
 @pytest.mark.parametrize("autocast", [False, True])

@@ -3,10 +3,11 @@
 import ast
 import copy
 import itertools
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ...engine.source import Method, walk
+from .effects import Changes, names
 
 # What an expression may consist of if evaluating it early, and once more, is to change nothing.
 _HARMLESS = (
@@ -26,8 +27,8 @@ Clause = tuple[Test | None, ...]
 Condition = list[tuple[Test, ...]]
 
 
-def clause_of(test: ast.expr, outcome: bool, changed: Container[str]) -> Clause:
-    """What follows from the test's outcome. `changed` has the names assigned since the head ran."""
+def clause_of(test: ast.expr, outcome: bool, changed: Changes) -> Clause:
+    """What follows from the test's outcome, given what has changed since the head ran."""
     match test:
         case ast.UnaryOp(ast.Not(), operand):
             return clause_of(operand, not outcome, changed)
@@ -35,10 +36,10 @@ def clause_of(test: ast.expr, outcome: bool, changed: Container[str]) -> Clause:
             return tuple(part for value in values for part in clause_of(value, outcome, changed))
         case ast.Compare(left, [ast.Is()], [right]):
             return clause_of(ast.Compare(left, [ast.IsNot()], [right]), not outcome, changed)
-    for node in walk(test):
-        name = getattr(node, "id", None) or getattr(node, "attr", "")
-        if not isinstance(node, _HARMLESS) or name in changed:
-            return (None,)
+    is_identity = isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.IsNot)
+    stale = changed.rebound if is_identity else changed.rebound | changed.in_place
+    if names(test) & stale or not all(isinstance(node, _HARMLESS) for node in walk(test)):
+        return (None,)
     return (Test(copy.deepcopy(test), outcome),)
 
 

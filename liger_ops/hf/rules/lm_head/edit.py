@@ -54,9 +54,9 @@ def _edit_losses(method: Method, calls: list[ast.Call], is_listed: bool) -> None
         method.replace(call, method.call(runtime.call_loss, *operands, keywords=call.keywords))
 
 
-def _edit_helper(method: Method, call: ast.Call, helper: Helper, is_listed: bool) -> None:
-    inner = helper.method
-    _edit_operations(inner, [helper.path], is_listed)
+def _edit_helper(method: Method, call: ast.Call, helpers: list[Helper], is_listed: bool) -> None:
+    inner = helpers[0].method
+    _edit_operations(inner, [helper.path for helper in helpers], is_listed)
     key = inner.function, inner.key()
     if key not in _edited_helpers:
         _edited_helpers[key] = inner.build()
@@ -71,8 +71,9 @@ def _edit_operations(method: Method, paths: list[LogitsPath], is_listed: bool) -
     _edit_losses(method, list(losses), is_listed)
     for node in dict.fromkeys(node for path in paths for node in path.transforms):
         _edit_transform(method, node)
-    for call, helper in {c: h for path in paths for c, h in path.helpers.items()}.items():
-        _edit_helper(method, call, helper, is_listed)
+    for call in dict.fromkeys(call for path in paths for call in path.helpers):
+        helpers = [path.helpers[call] for path in paths if call in path.helpers]
+        _edit_helper(method, call, helpers, is_listed)
 
 
 def edit_model(
@@ -84,6 +85,7 @@ def edit_model(
     _edit_operations(method, [path for path, _ in sites], is_listed)
     for path, site in sites:
         head: Any = path.head
+        site = site._replace(is_only_head=len(sites) == 1)
         tests = (path.computes_loss, path.returns_logits, path.reads_logits)
         new = method.call(
             runtime.call_lm_head,

@@ -215,6 +215,8 @@ def why_not_linear(module: Any, is_patched: bool, is_wrapped: bool = False) -> s
     if isinstance(module, Product):
         index, found = _recognise(nn.Linear)
         reason = found if index < 0 else bindings.changed(found)
+        if module.bias is not None and module.bias.shape != module.weight.shape[:1]:
+            reason = reason or "its head's bias is not a vector over the classes; flatten it"
         return reason or fallback.unsupported(module.weight, module.bias)
     if not isinstance(module, nn.Module):
         return f"its head is a {type(module).__name__}; use an nn.Linear"
@@ -321,14 +323,19 @@ class LinearMap:
     def run(self, x: Tensor, loss: Loss) -> Tensor:
         return run(self.module, x, loss)
 
+    def _stored_weight(self) -> Tensor | None:
+        # Reading a parametrized weight computes it, which takes a step of a spectral norm.
+        is_computed = hasattr(self._linear, "parametrizations")
+        return None if is_computed else getattr(self._linear, "weight", None)
+
     def classes(self) -> int:
-        weight = getattr(self._linear, "weight", None)
+        weight = self._stored_weight()
         # Between calls, FSDP1 and ZeRO-3 leave a flat weight or none.
         is_whole = weight is not None and weight.dim() == 2
         return weight.shape[0] if weight is not None and is_whole else self._linear.out_features
 
     def device(self, x: Tensor) -> torch.device:
-        weight = getattr(self._linear, "weight", None)
+        weight = self._stored_weight()
         # An offloaded weight comes to the input, whereas the input goes to one on another GPU.
         is_in_place = weight is not None and weight.device.type == x.device.type
         return weight.device if weight is not None and is_in_place else x.device

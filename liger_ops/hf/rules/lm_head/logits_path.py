@@ -5,11 +5,12 @@ import dataclasses
 from enum import Enum
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...engine.source import Method, walk
 from . import conditions, lazy_logits
 from .conditions import Clause, Condition
+from .effects import Changes, changed_in_place, names
 from .patterns import (
     Head,
     helper_source,
@@ -55,6 +56,8 @@ class LogitsPath:
     # The logits that go into the result, and the statements that put a result together.
     returned: list[ast.expr] = dataclasses.field(default_factory=list)
     packing: list[ast.stmt] = dataclasses.field(default_factory=list)
+    # Whether the head's input may be overwritten while the loss still needs it.
+    needs_copy: bool = False
     # When the loss is computed, and when the logits may be returned or read for anything else.
     computes_loss: Condition = dataclasses.field(default_factory=list)
     returns_logits: Condition = dataclasses.field(default_factory=list)
@@ -71,16 +74,10 @@ class _Branch(NamedTuple):
 
     clause: Clause
     values: dict[str, _Value]
-    # The variables and attributes that have been assigned to.
-    changed: frozenset[str]
+    changed: Changes = Changes()
 
     def given(self, test: ast.expr, outcome: bool) -> "_Branch":
         return self._replace(clause=self.clause + conditions.clause_of(test, outcome, self.changed))
-
-
-def _assigned(statement: ast.AST) -> set[str]:
-    stores = (node for node in walk(statement) if isinstance(getattr(node, "ctx", 0), ast.Store))
-    return {getattr(node, "id", None) or getattr(node, "attr", "") for node in stores} - {""}
 
 
 def _children(node: ast.AST) -> list[ast.expr]:
@@ -94,8 +91,12 @@ def _children(node: ast.AST) -> list[ast.expr]:
 class _Trace:
     """Runs the statements from one head's on, knowing only which variables hold its logits."""
 
-    def __init__(self, method: Method, head: Head, depth: int = 0) -> None:
+    def __init__(
+        self, method: Method, head: Head, sources: dict[ast.Call, Method], depth: int = 0
+    ) -> None:
         self.method, self.path, self.depth = method, LogitsPath(head), depth
+        # One copy of the helper for each call, since it may take the logits of several heads.
+        self.sources = sources
         self.losses = [call for call in method.nodes(ast.Call) if is_loss(method, call)]
         self.packs_logits = False
         self.at_loss: list[Clause] = []
@@ -120,9 +121,9 @@ class _Trace:
         found = helper_source(self.method, call, logits) if self.depth < _DEEPEST_HELPER else None
         if found is None or not self.is_in_context:
             return None
-        method, name = found
-        inner = _Trace(method, self.path.head, self.depth + 1)
-        inner.run(method.tree.body, [_Branch((), {name: _Value.LOGITS}, frozenset())])
+        method, name = self.sources.setdefault(call, found[0]), found[1]
+        inner = _Trace(method, self.path.head, self.sources, self.depth + 1)
+        inner.run(method.tree.body, [_Branch((), {name: _Value.LOGITS})])
         # A change in place would show in the caller's variable.
         in_place = any(isinstance(node, ast.AugAssign) for node in inner.path.transforms)
         if inner.at_read or inner.packs_logits or in_place or any(inner.at_loss):
@@ -219,14 +220,16 @@ class _Trace:
         ends = [*self.run(statement.body, starts[:1]), *self.run(statement.orelse, starts[1:])]
         returns = any(isinstance(node, ast.Return) for node in walk(statement))
         if ends and not returns and all(end.values == ends[0].values for end in ends):
-            return [_Branch(branch.clause, ends[0].values, branch.changed | _assigned(statement))]
+            changed = branch.changed.after(self.method, statement)
+            return [_Branch(branch.clause, ends[0].values, changed)]
         return ends
 
     def _run(self, statement: ast.stmt, branch: _Branch) -> list[_Branch]:
+        if isinstance(statement, ast.If):
+            return self._run_if(statement, branch)
+        self._note_writes(statement, branch)
         values = branch.values
         match statement:
-            case ast.If():
-                return self._run_if(statement, branch)
             case ast.Return(ast.IfExp(test, first, second)):
                 return self._run_if(ast.If(test, [ast.Return(first)], [ast.Return(second)]), branch)
             case ast.Return(result):
@@ -262,7 +265,24 @@ class _Trace:
         # A function that is defined in the method could read such a variable at any time.
         if not values.keys().isdisjoint(self.method.function.__code__.co_cellvars):
             self.at_read.append(())
-        return [_Branch(branch.clause, values, branch.changed | _assigned(statement))]
+        return [_Branch(branch.clause, values, branch.changed.after(self.method, statement))]
+
+    def _note_writes(self, statement: ast.stmt, branch: _Branch) -> None:
+        """The head's product is put off until the loss, and its operands are kept for backward."""
+        method, head = self.method, self.path.head
+        inputs = names(head.x) - {method.self_name}
+        for target in changed_in_place(statement):
+            if any(isinstance(method.resolve(part), nn.Parameter) for part in walk(target)):
+                self.at_read.append(branch.clause)
+            elif names(target).isdisjoint(branch.values):
+                # Before the loss, any tensor counts, since it could be a view of the input.
+                self.path.needs_copy |= not self.at_loss or bool(names(target) & inputs)
+        # A module may work in place too, as `nn.ReLU(inplace=True)` does.
+        for call in set(walk(statement)).difference(walk(head.node)):
+            callee = method.resolve(call.func) if isinstance(call, ast.Call) else None
+            if isinstance(callee, nn.Module) and not isinstance(callee, nn.Linear):
+                given = (part for part in call.args if head.node not in walk(part))
+                self.path.needs_copy |= any(names(part) & inputs for part in given)
 
     def run(self, statements: list[ast.stmt], branches: list[_Branch]) -> list[_Branch]:
         """Returns the branches that get to the end of the statements."""
@@ -283,12 +303,12 @@ class _Trace:
                     branches = self.run_from_head(inner)
                     self.is_in_context &= isinstance(statement, ast.If)
                     return self.run(block[index + 1 :], branches)
-        return self.run(block[index:], [_Branch((), {}, frozenset())])
+        return self.run(block[index:], [_Branch((), {})])
 
 
-def _follow(method: Method, head: Head) -> LogitsPath | str | None:
+def _follow(method: Method, head: Head, sources: dict[ast.Call, Method]) -> LogitsPath | str | None:
     """None if the head's result does not get to a loss."""
-    trace = _Trace(method, head)
+    trace = _Trace(method, head, sources)
     trace.run_from_head(method.tree.body)
     path = trace.path
     if not trace.at_loss:
@@ -316,7 +336,8 @@ def find_logits_paths(method: Method) -> list[LogitsPath | str]:
     calls = method.nodes(ast.Call)
     if not any(is_loss(method, call) or may_hold_loss(method, call) for call in calls):
         return ["its forward calls neither self.loss_function nor torch's cross entropy"]
-    found = {head.node: _follow(method, head) for head in possible_heads(method)}
+    sources: dict[ast.Call, Method] = {}
+    found = {head.node: _follow(method, head, sources) for head in possible_heads(method)}
     # A module that takes another's logits, such as a softcap, is not a head itself.
     helpers = [call for path in found.values() for call in getattr(path, "helpers", ())]
     return [path for node, path in found.items() if path and node not in helpers] or [_NO_HEAD]

@@ -137,7 +137,8 @@ def _plan_head(plan: Plan, method: Method, path: LogitsPath) -> runtime.HeadSite
         _report_replaced(plan, method, path)
     elif is_expected:
         plan.report_left("loss_head", reason)
-    return runtime.HeadSite(not reason, _keeps_logits(plan, method, path), path.is_token_loss)
+    keeps_logits = _keeps_logits(plan, method, path)
+    return runtime.HeadSite(not reason, keeps_logits, path.is_token_loss, path.needs_copy)
 
 
 def add_to(plan: Plan) -> None:

@@ -63,7 +63,8 @@ def possible_heads(method: Method) -> Iterator[Head]:
     """Each call of a module, and each product with a weight, that could make logits."""
 
     def is_weight(node: ast.expr) -> bool:
-        return isinstance(method.resolve(node), Tensor)
+        weight = method.resolve(node)
+        return isinstance(weight, Tensor) and weight.dim() == 2
 
     for node in (*method.nodes(ast.Call), *method.nodes(ast.BinOp)):
         match node:

@@ -37,6 +37,9 @@ class HeadSite(NamedTuple):
     # Whether logits that the model returns stay in training too.
     keeps_logits: bool
     is_token_loss: bool
+    # Whether the `forward` may overwrite the head's input afterwards.
+    copies_input: bool
+    is_only_head: bool = True
 
 
 def skips_logits(model: nn.Module, keeps_logits: bool, is_returned: Any, skip_logits: Any) -> bool:
@@ -61,7 +64,8 @@ def _why_not_input(lm_head: Any, x: Any, is_token_loss: bool) -> str:
     return fallback.unsupported(x)
 
 
-def _lazy_logits(lm_head: Any, x: Tensor) -> LazyLogits:
+def _lazy_logits(lm_head: Any, x: Tensor, site: HeadSite) -> LazyLogits:
+    x = x.clone() if site.copies_input else x
     head = linear_maps.LinearMap(lm_head)
     dtype = torch.float32 if head.upcasts() else product_dtype(x)
     return LazyLogits(head, x, head.classes(), dtype, head.device(x))
@@ -79,20 +83,21 @@ def call_lm_head(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if skip_logits and not computes_loss:
+    if skip_logits and not computes_loss and site.is_only_head:
         raise ValueError("skip_logits=True needs labels, since there would be nothing to return")
     if computes_loss and skips_logits(model, site.keeps_logits, returns_logits, skip_logits):
         reason = READS_LOGITS if reads_logits else why_not_fused(model, lm_head, site.is_token_loss)
         if not reason and linear_maps.has_front(lm_head):
-            logits = _lazy_logits(lm_head, linear_maps.front(lm_head, *args, **kwargs))
+            logits = _lazy_logits(lm_head, linear_maps.front(lm_head, *args, **kwargs), site)
             reason = fallback.unsupported(logits.x)
             return logits.build(reason) if reason else logits
         if not reason and (kwargs or len(args) != 1):
             reason = "its head gets more than one argument; pass loss_head=False"
         reason = reason or _why_not_input(lm_head, args[0], site.is_token_loss)
         if not reason:
-            return _lazy_logits(lm_head, args[0])
-        if site.is_listed or skip_logits:
+            return _lazy_logits(lm_head, args[0], site)
+        # A branch that reads the logits in evaluation, as for an accuracy, is no surprise.
+        if skip_logits or (site.is_listed and (model.training or not reads_logits)):
             fallback.warn("loss_head", reason)
         return lm_head(*args, **kwargs)
     logits = lm_head(*args, **kwargs)

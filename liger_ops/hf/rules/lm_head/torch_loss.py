@@ -54,6 +54,10 @@ class _TracedLoss:
     def options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in (*_OPTIONS, "size_average", "reduce")}
 
+    def to(self, *args: Any, **kwargs: Any) -> "_TracedLoss":
+        self.weight = None if self.weight is None else self.weight.to(*args, **kwargs)
+        return self
+
     def __call__(self, input: Tensor, target: Tensor) -> Tensor:
         return F.cross_entropy(input, target, **self.options())
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from ...engine.source import Method, assigned_name, load, mentions, walk
+from ..lm_head.effects import changed_in_place
 from ..lm_head.lazy_logits import METHODS, QUERIES
 from ..lm_head.logits_path import LogitsPath
 
@@ -48,19 +49,13 @@ def _statements_before(block: list[ast.stmt], node: ast.AST) -> Iterator[ast.stm
 
 
 def _may_change_in_place(statement: ast.stmt, name: str) -> bool:
+    targets = list(changed_in_place(statement))
     for node in walk(statement):
         match node:
-            case ast.Subscript(owner, _, ast.Store() | ast.Del()) | ast.Attribute(
-                owner, _, ast.Store() | ast.Del()
-            ):
-                if mentions(owner, name):
-                    return True
-            case ast.Call(ast.Attribute(owner, called)) if mentions(owner, name):
-                if called.endswith("_") or called in ("pop", "update", "setdefault", "clear"):
-                    return True
-            case ast.Expr(ast.Call() as call) if mentions(call, name):
-                return True
-    return False
+            case ast.Attribute(target, _, ast.Store() | ast.Del()) | ast.Expr(ast.Call() as target):
+                targets.append(target)
+    # `name /= 2` stores to the variable, which `_keeps_tokens` looks at.
+    return any(mentions(target, name, ast.Load) for target in targets)
 
 
 class EarlyValues:
