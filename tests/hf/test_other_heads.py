@@ -122,6 +122,16 @@ class Relabelled(transformers.LlamaForCausalLM):
         return CausalLMOutput(loss=F.cross_entropy(logits.mT, labels))
 
 
+class Selected(transformers.LlamaForCausalLM):
+    """Takes the logits of only those positions that have a target."""
+
+    def forward(self, input_ids, attention_mask=None, labels=None, **kwargs):
+        outputs = self.model(input_ids, attention_mask=attention_mask, **kwargs)
+        logits = self.lm_head(outputs.last_hidden_state)
+        has_target = labels >= 0
+        return CausalLMOutput(loss=F.cross_entropy(logits[has_target], labels[has_target]))
+
+
 class RunningSum(nn.Module):
     def forward(self, x):
         return x.cumsum(1)
@@ -162,6 +172,18 @@ def test_the_padding_stays_where_the_loss_could_tell(cls, front):
     patched, report = patched_copy(stock)
     assert kinds(report.left) == {"unpad"} and FUSED_LOSS in step(patched, right_padded()).ops
     assert tokens_in_layers(patched, stock, padded_batch("left", "real pairs")) == EVERY_TOKEN
+
+
+def test_the_mask_may_cover_a_cache_too():
+    stock = llama(Selected)
+    patched, _ = patched_copy(stock)
+    inputs = right_padded()
+    inputs["attention_mask"] = F.pad(inputs["attention_mask"], (3, 0), value=1)
+    with torch.no_grad():
+        cache = stock.model(inputs["input_ids"][:, :3], use_cache=True).past_key_values
+    with pytest.warns(UserWarning, match="the stock code runs for"):
+        losses = [m(**inputs, past_key_values=copy.deepcopy(cache)).loss for m in (patched, stock)]
+    torch.testing.assert_close(*losses)
 
 
 @pytest.mark.parametrize("change", ["module", "hook"])

@@ -269,6 +269,13 @@ def test_the_graph_may_break_between_the_head_and_the_loss(pair):
     assert FUSED_LOSS in compare(Compiled(patched, fullgraph=False), stock)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="torch 2.11 cannot trace the stock loss")
+def test_a_graph_may_select_the_logits_and_the_targets_apart(pair):
+    stock, patched, _ = pair(FUSED_IN_EAGER_MODE["masked"])
+    with pytest.warns(UserWarning, match="not known to be one for each row"):
+        compare(Compiled(patched, "eager"), stock)
+
+
 def test_a_branch_that_reads_the_logits_gets_them(pair):
     stock, patched, _ = pair(FUSED["returned on request"])
     assert compare(patched, stock, True) == {"embedding", "cross_entropy"}

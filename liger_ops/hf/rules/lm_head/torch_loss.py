@@ -73,6 +73,19 @@ def is_torch_loss(function: Any) -> bool:
     return type(function) is nn.CrossEntropyLoss or function is F.cross_entropy
 
 
+def _has_row_for_each(logits: Any, target: Tensor) -> bool:
+    if logits.dim() < 2 or target.dim() != logits.dim() - 1:
+        return False
+    rows = (logits.shape[0], *logits.shape[2:])
+    if not guards.compiling():
+        return tuple(target.shape) == rows
+    # Two sizes that depend on data cannot be compared. The import is slow, so it waits until here.
+    from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+    sizes = zip(target.shape, rows, strict=True)
+    return all([guard_or_false(first == second) for first, second in sizes])  # noqa: C419
+
+
 def _bind(
     input: Any,
     target: Any,
@@ -87,8 +100,8 @@ def _bind(
         return 'its cross entropy has an old kind of reduction; pass "mean", "sum" or "none"'
     if type(target) is not Tensor or target.dtype != torch.int64:
         return f"its targets are not class indices in int64; {_CURE}"
-    if input.dim() < 2 or tuple(target.shape) != (input.shape[0], *input.shape[2:]):
-        return f"its targets are not one for each row of the logits; {_CURE}"
+    if not _has_row_for_each(input, target):
+        return f"its targets are not known to be one for each row of the logits; {_CURE}"
     if reason := fallback.unsupported(weight):
         return reason
     if weight is not None and weight.requires_grad:  # torch refuses that.

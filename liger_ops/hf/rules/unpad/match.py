@@ -191,9 +191,11 @@ def _noting_targets(
     )
     statements = [ast.unparse(noting)]
     if mentions(loss, POSITIONS):
-        masks = (keyword.value for keyword in body_call.keywords if keyword.arg == "attention_mask")
-        mask = next((mask for mask in masks if isinstance(mask, ast.Name)), ast.Constant(None))
-        made = method.call(positions, load(_REQUEST), head_expression(method, path.head), mask)
+        named = {keyword.arg: keyword.value for keyword in body_call.keywords}
+        given = [*map(named.get, ("attention_mask", "input_ids", "inputs_embeds"))]
+        given += body_call.args[:1]
+        batch = [node if isinstance(node, ast.Name) else ast.Constant(None) for node in given]
+        made = method.call(positions, load(_REQUEST), head_expression(method, path.head), *batch)
         statements.insert(0, f"{POSITIONS} = {ast.unparse(made)}")
     test = f"{_REQUEST}.computes_loss and not {_REQUEST}.why_every_token"
     return [f"if {test}: {statement}" for statement in statements]

@@ -49,10 +49,13 @@ def make_request(
     return request
 
 
-def positions(request: OutputRequest, lm_head: Any, mask: Any) -> LazyLogits | None:
-    """A stand-in for the logits of a batch with this mask."""
+def positions(request: OutputRequest, lm_head: Any, mask: Any, *inputs: Any) -> LazyLogits | None:
+    """A stand-in for the logits of a batch with this mask, and these tokens or embeddings."""
     head = LinearMap(lm_head)
-    if not isinstance(mask, Tensor) or mask.dim() != 2 or not head.is_known():
+    fits = isinstance(mask, Tensor) and mask.dim() == 2
+    for tokens in inputs:  # The mask also covers a cache, such as that of prefix tuning.
+        fits = fits and (not isinstance(tokens, Tensor) or tokens.shape[:2] == mask.shape)
+    if not fits or not head.is_known():
         request.why_every_token = _UNKNOWN_POSITIONS
         return None
     request.has_target = torch.zeros_like(mask, dtype=torch.bool)
