@@ -172,7 +172,7 @@ class Split:
             axes = _expanded(like, local)
             shape = self._global_shape(local, axes)
         if order is None:
-            order = range(len(shape))
+            order, local = range(len(shape)), local.contiguous()
         elif not local.permute(*order).is_contiguous():
             # Resharding an input loses its order, and views of the result rely on the fake's.
             back = [list(order).index(dim) for dim in range(len(order))]
