@@ -8,7 +8,7 @@ from ..runtime.tiling import VECTOR_BYTES, Tiling, ceil_div, next_power_of_2, wa
 
 LIVE_VALUES = 18
 # The most that one program reads as a whole group, and what it reads of a larger one.
-_WHOLE_BYTES, _SEGMENT_BYTES = 160 * 1024, 64 * 1024
+_WHOLE_BYTES, _SEGMENT_BYTES = 160 * 1024, 128 * 1024
 _WIDEST_RUN = 1024
 
 
@@ -36,7 +36,7 @@ def runs(profile: DeviceProfile, per_group: int, bound: int, vector: int, splits
         piece,
         threads // lanes,
         warps,
-        prefetch=profile.bulk_prefetch,
+        prefetch=profile.bulk_prefetch and vector < 8,
         vector=vector,
         peers=threads * splits,
     )

@@ -52,7 +52,7 @@ def launch(
     )
     if T.profile.staging_bytes:
         # If a row's programs might not all run at once, each finishes a segment of the row before.
-        lag = 0 if count <= T.profile.cores else count
+        lag = min(max(T.lag, 0 if count <= T.profile.cores else count), segments)
         kernel(device, segments + lag, (*args, board, 0, segments + lag, lag), T, *constants)
         return
     # Only NVIDIA's cores are known to see each other's stores soon. Others finish in a new launch.

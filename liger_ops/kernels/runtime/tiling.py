@@ -35,6 +35,8 @@ class Tiling:
     stream: bool = False
     # How many steps ahead the input is brought into L2; 0 for not at all.
     prefetch: int = 0
+    # How many segments lie between the one that a program summarises and the one that it finishes.
+    lag: int = field(default=0, repr=False, kw_only=True)
     # The most heads of one token that a row of a rotary kernel takes.
     heads: int = 1
     # The most registers that a thread may use, so that the planned programs fit a core; 0 for any.

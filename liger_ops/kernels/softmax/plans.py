@@ -10,7 +10,7 @@ LIVE_VALUES = 12
 # The widest row that a program holds, as the values that it computes with.
 _HELD_BYTES = 128 * 1024
 # What a program reads of a wider row. The segments of all running programs should fit in L2.
-_SEGMENT_BYTES = 32 * 1024
+_SEGMENT_BYTES = 16 * 1024
 
 
 def piece_for(width: int) -> int:
@@ -52,7 +52,7 @@ def split(profile: DeviceProfile, vector: int) -> Tiling:
         piece,
         1,
         warps,
-        prefetch=profile.bulk_prefetch,
+        lag=2 * profile.cores,
         vector=vector,
         peers=threads,
     )

@@ -14,7 +14,7 @@ from ..losses.logit_rows import INFINITY, finite_or_zero
 from ..runtime import exchange
 from ..runtime.launch import kernel
 from ..runtime.math_functions import exp
-from ..runtime.rows import LAST_USE, MOST_PREFETCHED, prefetch, row_pointers, store
+from ..runtime.rows import LAST_USE, row_pointers, store
 
 
 @triton.jit
@@ -64,14 +64,6 @@ def _summarize(
     X: tl.tuple, G: tl.tuple, place: tl.tuple, T: tl.constexpr, ACC: tl.constexpr
 ) -> tl.tuple:
     """The greatest x and the sum of exponentials from it, or else the sum of `y * grad`."""
-    if T.prefetch:
-        # The whole segment is asked for at once, so that only its first step waits for memory.
-        row, width, first, steps = place
-        length = tl.minimum(tl.minimum(steps * T.width, width - first), MOST_PREFETCHED)
-        if length > T.width:
-            prefetch(row_pointers(X, row, width) + first, length)
-            if G is not None:
-                prefetch(row_pointers(G, row, width) + first, length)
     tops, totals = tl.full((T.piece,), -INFINITY, ACC), tl.zeros((T.piece,), ACC)
     for step in range(place[3]):
         if G is None:
