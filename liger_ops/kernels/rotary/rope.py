@@ -222,7 +222,7 @@ def rope(
     sin: Tensor,
     heads_dim: int,
     interleaved: bool,
-    deinterleave: bool,
+    deinterleave: bool = False,
 ) -> None:
     pairs = cos.shape[-1] // 2
     # The transpose of deinterleaving reads halves and writes adjacent pairs.
