@@ -16,6 +16,9 @@ runs them, so there are no atomics, and results repeat. A kernel's loop is:
                 finish(own, summaries)
 """
 
+# Tuples grow in loops that Triton unrolls, where a local cannot be annotated.
+# mypy: disable-error-code="assignment"
+
 from collections.abc import Sequence
 from typing import Any
 

@@ -89,10 +89,8 @@ class _DecoderTwin:
         # What the latest run has shown: hidden states `[streams, B, S, H]`, and a result by row.
         self.streams_first = self.pools = False
         self.use_cache, self.has_mixers = True, False
-        self._layers: list[Any] = []
-        if layers_path:
-            self._layers += self.decoder.get_submodule(layers_path)
-        layers = self._layers
+        stack: Any = self.decoder.get_submodule(layers_path) if layers_path else ()
+        layers = self._layers = list(stack)
         skipped = set(repeated_layers(layers, getattr(self.decoder.config, "layer_types", None)))
         for layer in layers:
             vars(layer)["forward"] = partial(self._run_layer, None if layer in skipped else layer)
