@@ -114,25 +114,7 @@ class _Flash:
         return flash(grad, q, k, v, out, lse, *self.layout, state, state, **self.options)
 
 
-class _FlashAmongPadding(_Flash):
-    """Documents in which every query sees all the keys, so that the padding is simply left out."""
-
-    def __init__(self, call: Attention, keys: Tensor, cu_keys: Tensor) -> None:
-        super().__init__(call, None)
-        self.keys = keys
-        self.layout = (call.cu_seqlens, cu_keys, self.longest, self.longest, 0.0, False)
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        return super().forward(q, k[self.keys], v[self.keys])
-
-    def backward(
-        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
-    ) -> tuple[Tensor, ...]:
-        grad_q, *of_keys = super().backward(grad, q, k[self.keys], v[self.keys], out, lse)
-        return grad_q, *(k.new_zeros(k.shape).index_copy_(0, self.keys, part) for part in of_keys)
-
-
-class _FlashBeforePadding(_FlashAmongPadding):
+class _FlashBeforePadding(_Flash):
     """Causal documents that end in padding, and so have more queries than keys.
 
     FlashAttention lines up the last query with the last key. We need the first ones lined up, so
@@ -140,21 +122,24 @@ class _FlashBeforePadding(_FlashAmongPadding):
     """
 
     def __init__(self, call: Attention, window: int | None, keys: Tensor, cu_keys: Tensor) -> None:
-        super().__init__(call, keys.flip(0), cu_keys)
-        longest = self.longest
+        super().__init__(call, None)
+        self.keys, longest = keys.flip(0), self.longest
         offsets = (call.q.shape[0] - call.cu_seqlens.flip(0), keys.shape[0] - cu_keys.flip(0))
         self.layout = (*offsets, longest, longest, 0.0, False)
         self.options.update(window_size_left=0, window_size_right=(window or longest) - 1)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        out, lse = super().forward(q.flip(0), k, v)
+        out, lse = super().forward(q.flip(0), k[self.keys], v[self.keys])
         return out.flip(0), lse.flip(1)
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
     ) -> tuple[Tensor, ...]:
-        grad_q, *of_keys = super().backward(grad.flip(0), q.flip(0), k, v, out.flip(0), lse.flip(1))
-        return grad_q.flip(0), *of_keys
+        grad_q, *of_keys = super().backward(
+            grad.flip(0), q.flip(0), k[self.keys], v[self.keys], out.flip(0), lse.flip(1)
+        )
+        spread = (k.new_zeros(k.shape).index_copy_(0, self.keys, part) for part in of_keys)
+        return grad_q.flip(0), *spread
 
 
 class _Cudnn:
@@ -205,18 +190,16 @@ class _Cudnn:
 
 def _padded_route(call: Attention, window: int | None) -> _Route | None:
     """Reading where the padding lies waits for the device, which a CUDA graph cannot."""
-    if (not call.causal and window is not None) or torch.cuda.is_current_stream_capturing():
+    if not call.causal or torch.cuda.is_current_stream_capturing():
         return None
     is_key = call.is_key()
     starts_run = is_key & F.pad(~is_key[:-1], (1, 0))
     starts_run = F.pad(starts_run, (0, 1)).index_fill_(0, call.cu_seqlens.long(), False)
     key_after_padding, count = torch.stack((starts_run.sum(), is_key.sum())).tolist()
-    if (call.causal and key_after_padding) or count == 0:
+    if key_after_padding or count == 0:
         return None
     cu_keys = F.pad(is_key.cumsum(0, dtype=torch.int32), (1, 0))[call.cu_seqlens]
     keys = torch.argsort(~is_key, stable=True)[:count]
-    if not call.causal:
-        return _FlashAmongPadding(call, keys, cu_keys)
     return _FlashBeforePadding(call, window, keys, cu_keys)
 
 

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import liger_ops
+from liger_ops.hf.rules.attention import runtime as attention
 
 from .census import models
 from .families import (
@@ -117,6 +118,15 @@ def test_bidirectional_attention_gives_the_stock_step_on_any_padding(implementat
     assert ATTENTION in compare(patched, stock, right_padded()).ops
     assert_same_on_any_padding(patched, stock)
     compare(patched, stock, batch("packed"))
+
+
+def test_an_accelerator_keeps_the_stock_bidirectional_attention_around_padding(monkeypatch):
+    stock, patched = pair("bert")
+    monkeypatch.setattr(attention, "_needs_fused_kernel", lambda *_: True)
+    monkeypatch.setattr(attention, "_has_fused_kernel", lambda *_: True)
+    assert ATTENTION in compare(patched, stock, right_padded()).ops
+    with pytest.warns(UserWarning, match="no fused kernel around padding"):
+        assert ATTENTION not in compare(patched, stock, padded_batch("right", "every position")).ops
 
 
 def test_bidirectional_attention_traces_in_one_graph():

@@ -141,7 +141,6 @@ FUSED = {
     "wide heads": ("_Flash", RAGGED, {"heads": (4, 1), "width": 256, "scale": 0.05}),
     "no padding": ("_Flash", RAGGED, {"pads": [0] * 6}),
     "padding": ("_FlashBeforePadding", RAGGED, {"pads": PADS}),
-    "padding, both directions": ("_FlashAmongPadding", RAGGED, {"pads": PADS, "causal": False}),
     "padding, window": ("_FlashBeforePadding", RAGGED, {"pads": PADS, "window": 70, "width": 256}),
     "padding, sinks": (
         "_FlashBeforePadding",

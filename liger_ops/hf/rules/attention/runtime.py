@@ -129,12 +129,14 @@ def dense_mask(inputs: MaskInputs, window: int | None, length: int, device: torc
     return torch.where(visible, torch.zeros((), dtype=dtype, device=device), torch.finfo(dtype).min)
 
 
+def _needs_fused_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """For 16 bits on an accelerator, the op's reference is far slower than the stock attention."""
+    return device.type != "cpu" and dtype.itemsize <= 2
+
+
 @constant_while_tracing
-def _op_is_faster(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
-    """False for 16 bits on an accelerator where the op would have to run its slow reference."""
-    return (
-        device.type == "cpu" or dtype.itemsize > 2 or has_flash_attention(device, dtype, head_size)
-    )
+def _has_fused_kernel(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    return has_flash_attention(device, dtype, head_size)
 
 
 def _why_not_op(
@@ -159,8 +161,14 @@ def _why_not_op(
             return f"the attention function is given {name}; leave that out"
     if reason := fallback.unsupported(q, k, v, options.get("s_aux")):
         return reason
-    if not _op_is_faster(q.device, product_dtype(v), operator.index(q.shape[-1])):
+    dtype = product_dtype(v)
+    if not _needs_fused_kernel(q.device, dtype):
+        return ""
+    if not _has_fused_kernel(q.device, dtype, operator.index(q.shape[-1])):
         return "there is no fused kernel for this device and head size; pass attention=False"
+    # A layout that was traced has both parts, and its padding is usually empty.
+    if layout.padding is not None and layout.fully_masked is None and not mask.inputs.causal:
+        return "bidirectional attention has no fused kernel around padding; label that -100"
     return ""
 
 
