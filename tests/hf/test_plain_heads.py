@@ -315,6 +315,17 @@ def test_a_parametrized_weight_is_computed_once_in_a_step(pair):
     assert FUSED_LOSS in compare(patched, stock)
 
 
+def test_patching_takes_no_step_of_a_spectral_norm(pair):
+    stock, patched, _ = pair(FUSED["tied by F.linear"].replace("embed", "lm_head"))
+    liger_ops.unpatch(patched)
+    for model in (stock, patched):
+        torch.manual_seed(0)
+        norm = nn.utils.parametrizations.spectral_norm(model.lm_head).parametrizations.weight[0]
+        norm._v.normal_()
+    assert "loss_head" in kinds(liger_ops.patch(patched).left)
+    compare(patched, stock)
+
+
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("name", ["one expression", "shifted", "fewer classes", "bias", "larger"])
 def test_the_loss_has_the_stock_dtype(name, autocast, pair):

@@ -14,7 +14,9 @@ from itertools import pairwise
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+import torch
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from .bindings import nested_code
 
@@ -170,6 +172,9 @@ class Method:
         """The value of a dotted name that starts at `self` or at a global; else None."""
         if isinstance(node, ast.Attribute):
             owner = self.resolve(node.value)
+            if isinstance(owner, nn.Module) and is_parametrized(owner, node.attr):
+                # Reading it would take a step of a spectral norm. No rule matches this stand-in.
+                return torch.empty(())
             return None if owner is None else getattr(owner, node.attr, None)
         if not isinstance(node, ast.Name):
             return None
