@@ -62,8 +62,26 @@ class EditsGate(nn.Module):
         return weights * up, gate
 
 
-def test_a_gate_that_is_edited_between_its_activation_and_the_product():
-    stock, patched, _ = patched_pair(EditsGate())
+class EditsGateThroughView(EditsGate):
+    def forward(self, gate, up):
+        weights = self.act(gate)
+        gate.flatten().mul_(2)
+        return weights * up
+
+
+class EditsGateInHelper(EditsGate):
+    def double(self, x):
+        x *= 2
+
+    def forward(self, gate, up):
+        weights = self.act(gate)
+        self.double(gate)
+        return weights * up
+
+
+@pytest.mark.parametrize("cls", [EditsGate, EditsGateThroughView, EditsGateInHelper])
+def test_a_gate_that_is_edited_between_its_activation_and_the_product(cls):
+    stock, patched, _ = patched_pair(cls())
     assert same_call(patched, stock, *torch.randn(2, 3, 16)) == {"glu"}
 
 

@@ -52,8 +52,26 @@ def _overwritten_reads(method: Method) -> set[ast.AST]:
     return found
 
 
+def _may_edit(node: ast.AST) -> bool:
+    match node:
+        case ast.Expr(ast.Call()):  # A call whose result is dropped is there for its effects.
+            return True
+        case ast.keyword("out" | "inplace") | ast.AugAssign() | ast.Subscript(ctx=ast.Store()):
+            return True
+        case ast.Call(ast.Attribute(_, called)):
+            return called.endswith("_")
+    return False
+
+
 def _copy(x: Any) -> Any:
     return x.clone() if isinstance(x, Tensor) else x
+
+
+def protect_until(method: Method, argument: ast.expr, later_read: ast.expr) -> None:
+    """Copies a value if anything before its later read could edit it, be it through a view."""
+    nodes = list(_in_order_of_completion(method.tree))
+    if any(map(_may_edit, nodes[nodes.index(argument) + 1 : nodes.index(later_read)])):
+        method.replace(argument, method.call(_copy, argument))
 
 
 def protect(method: Method, runs_op: Callable[[ast.Call], Any]) -> None:

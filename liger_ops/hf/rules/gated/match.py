@@ -112,7 +112,11 @@ def _rewrite_product(plan: Plan, method: Method, product: ast.BinOp, factor: Any
     # Elsewhere a sigmoid often gives one weight to a whole row, which the op does not take.
     if form.kind == "sigmoid" and not (_looks_gated(plan) or "act" in spelling):
         return False
+    (stock_gate,) = call.args
     overwrites.protect(method, lambda each: each is call)
+    # Autograd would catch an edit of what an op saves, but not one that comes before the op.
+    if call.args[0] is stock_gate and branch is None:
+        overwrites.protect_until(method, stock_gate, product)
     (gate,) = call.args
     if call is not factor:  # The variable now holds the gate before its activation.
         method.replace(call, gate)
