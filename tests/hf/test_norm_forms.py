@@ -341,6 +341,23 @@ def test_a_literal_eps_that_depends_on_the_dtype(dtype):
         assert not same_call(patched, stock, x.to(dtype))
 
 
+class OverridesEpsNorm(nn.Module):
+    def __init__(self, dtype):
+        super().__init__()
+        self.weight, self.eps, self.dtype = nn.Parameter(torch.ones(WIDTH)), 1e-6, dtype
+
+    def forward(self, x):
+        eps = 1e-4 if x.dtype == self.dtype else self.eps
+        return self.weight * x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, None])
+def test_an_attribute_for_eps_that_one_dtype_overrides(dtype):
+    stock, patched, _ = patched_pair(OverridesEpsNorm(dtype).to(dtype))
+    ops = same_call(patched, stock, rows(dtype, size=0.01))
+    assert ops == ({"rms_norm"} if dtype is None else set())
+
+
 class CastsBackGroupNorm(nn.GroupNorm):
     def forward(self, x):
         return super().forward(x).type_as(x)

@@ -154,6 +154,22 @@ def _measured_eps(trial: _Trial, dtype: torch.dtype) -> float:
     return float(signs.square().mean() * tiny**2 * ((sizes[1] / sizes[0]) ** 2 - 1))
 
 
+def _shows(found: float, eps: float, dtype: torch.dtype) -> bool:
+    # An eps far below the square of the tiny input does not show.
+    return math.isclose(found, eps, rel_tol=0.1, abs_tol=64 * _tiny(dtype) ** 2)
+
+
+def _overrides_eps(trial: _Trial) -> bool:
+    """Whether 16-bit inputs get another eps than the attribute's."""
+    for dtype in (torch.bfloat16, torch.float16) if isinstance(trial.form.eps, str) else ():
+        found = _measured_eps(trial, dtype)
+        if math.isfinite(found) and not _shows(
+            found, eps_of(trial.form, trial.module, dtype), dtype
+        ):
+            return True
+    return False
+
+
 def _fixed_eps(trial: _Trial) -> tuple[tuple[torch.dtype, float | None], ...] | None:
     """The eps of code that has it as a literal, or that takes a dtype's, as nn.RMSNorm does."""
     measured = _measured_eps(trial, torch.float32)
@@ -163,10 +179,8 @@ def _fixed_eps(trial: _Trial) -> tuple[tuple[torch.dtype, float | None], ...] | 
     usual = of_fp32 if math.isclose(measured, of_fp32, rel_tol=1e-4) else float(f"{measured:.4g}")
 
     def for_dtype(dtype: torch.dtype) -> float | None:
-        # An eps far below the square of the tiny input does not show.
-        is_seen = partial(math.isclose, rel_tol=0.1, abs_tol=64 * _tiny(dtype) ** 2)
-        found = _measured_eps(trial, dtype)
-        return next((eps for eps in (usual, torch.finfo(dtype).eps) if is_seen(found, eps)), None)
+        found, known = _measured_eps(trial, dtype), (usual, torch.finfo(dtype).eps)
+        return next((eps for eps in known if _shows(found, eps, dtype)), None)
 
     return tuple((d, usual if d is torch.float32 else for_dtype(d)) for d in FLOATS)
 
@@ -254,7 +268,7 @@ def find_form(module: nn.Module, subject: Subject) -> NormForm | None:
 
     with probe.probing():
         form = next((each for each in _candidates(module, subject) if _matches(trial(each))), None)
-        if form is None:
+        if form is None or _overrides_eps(trial(form)):
             return None
         if form.gate is not None:
             form = _with_gate_options(trial(form))
