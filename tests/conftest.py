@@ -135,6 +135,15 @@ def without_inductor(monkeypatch):
     monkeypatch.setattr("liger_ops.hf.engine.class_swap._subclasses", {})
 
 
+@pytest.fixture
+def matmul_flags():
+    """Restores `allow_tf32`. monkeypatch would try to delete it, since it is in no `__dict__`."""
+    flags = torch.backends.cuda.matmul
+    before = flags.allow_tf32
+    yield flags
+    flags.allow_tf32 = before
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _quicker_interpreter():
     interpreter.speed_up()

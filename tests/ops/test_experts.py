@@ -194,10 +194,10 @@ def test_full_tiles_repeat_and_never_wait_for_the_device(form, dtype, device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [24, 264])
 @pytest.mark.parametrize("form", ["silu", "gelu_tanh"])
-def test_tf32_is_used_where_it_is_allowed(form, width, device, monkeypatch):
+def test_tf32_is_used_where_it_is_allowed(form, width, device, matmul_flags):
     arguments = EXPERTS.sample(Maker(device), 1, 300, form=form, width=width, inner=128)
     exact = run(EXPERTS.function, arguments)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    matmul_flags.allow_tf32 = True
     rounded = run(EXPERTS.function, arguments)
     assert not torch.equal(rounded["result 0"], exact["result 0"])
     for name, value in exact.items():
