@@ -7,7 +7,7 @@ import transformers
 import liger_ops
 from tests.support.checks import Recorder
 
-from .families import build
+from .families import VOCAB, build
 from .steps import FUSED_LOSS, TokenCounter
 from .trl_trainers import assert_same_run, make_trainer, run, tiny_tokenizer, training_settings
 
@@ -77,6 +77,21 @@ def test_options_of_the_trainers(kind, settings, tmp_path):
     report, actual = compare(kind, tmp_path, **settings)
     assert heads(report.replaced)["model"] in actual.ops
     assert actual.warnings == []
+
+
+@pytest.mark.parametrize("kind", ["SFT", "Distillation"])
+def test_a_head_that_is_padded_beyond_the_vocabulary(kind, tmp_path):
+    pytest.importorskip("trl", minversion="1.21", reason="TRL 1.20 scores the padding too")
+    size = VOCAB - 5
+    settings = {"unpadded_vocab_size": size, "tie_word_embeddings": False}
+    expected = run(make_trainer(kind, tmp_path, model=build("llama", **settings)))
+    trainer = make_trainer(kind, tmp_path, model=build("llama", **settings))
+    report = liger_ops.patch_trainer(trainer)
+    actual = run(trainer)
+    assert_same_run(actual, expected)
+    assert heads(report.replaced)["model"] in actual.ops and actual.warnings == []
+    update = actual.updates["lm_head.weight"]
+    assert update[:size].any() and not update[size:].any()
 
 
 @pytest.mark.parametrize("kind", ["SFT", "DPO"])
@@ -212,10 +227,10 @@ def test_a_support_runs_the_head_of_trl(tmp_path):
         torch.testing.assert_close(trainer.model(ids, **inputs).log_probs, expected)
 
 
-def test_a_compiled_trainer(tmp_path, monkeypatch):
+def test_a_compiled_trainer(tmp_path, monkeypatch, matmul_flags):
     # For a compiled trainer, transformers and accelerate would each turn TF32 on in the process.
     monkeypatch.setattr("transformers.training_args.enable_tf32", lambda enabled: None)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
+    matmul_flags.allow_tf32 = False
     trainer = make_trainer("SFT", tmp_path, torch_compile_backend="aot_eager")
     liger_ops.patch_trainer(trainer)
     with torch.profiler.profile() as profile:  # A dispatch mode would keep Dynamo from compiling.

@@ -1,5 +1,6 @@
 """The methods of TRL's `DistillationTrainer`, with our divergence and without padding."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
@@ -46,6 +47,7 @@ def why_not_equivalent(trainer: Any) -> str:
     needed = {_LOSS, Divergence.NAME, "_use_triton"}
     if namespace["__name__"] != _MODULE or not needed <= namespace.keys():
         return "this release of TRL distils in a way that is not recognised"
+    takes_vocab_size = "vocab_size" in inspect.signature(namespace[_LOSS]).parameters
 
     def run(ours: bool, beta: float, x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor]:
         loss = namespace[_LOSS]
@@ -62,6 +64,7 @@ def why_not_equivalent(trainer: Any) -> str:
             student_final_logit_softcapping=4.0,
             teacher_final_logit_softcapping=5.0,
             temperature=0.8,
+            **({"vocab_size": 6} if takes_vocab_size else {}),
         )
         return (torch.stack([found[0], found[1].detach() / found[2]]),)
 

@@ -133,7 +133,7 @@ class _Stub:
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
         config = SimpleNamespace(final_logit_softcapping=4.0, logit_scale=0.7)
-        config.get_text_config = lambda: config
+        config.get_text_config, config.unpadded_vocab_size = lambda: config, len(weight) - 1
         self.config, self.head = config, nn.Module()
         self.head.weight, self.head.bias = probe_parameter(weight), probe_parameter(bias)
 
@@ -172,6 +172,6 @@ def why_not_equivalent(fused: Any) -> str:
         return (torch.stack([found[name].float() for name in _OUTPUTS]),)
 
     with probe.probing():
-        inputs = probe.sample(2, 6, 4), probe.sample(7, 4), probe.sample(7)
+        inputs = probe.sample(2, 6, 4), probe.sample(8, 4), probe.sample(8)
         agrees = probe.agree(functools.partial(run, False), functools.partial(run, True), *inputs)
     return "" if agrees else "TRL's head gives other results than ours on a sample, or cannot run"

@@ -70,12 +70,17 @@ class _IfSummed(torch.autograd.Function):
         return grad, None, None
 
 
-def _layer(x: Tensor, *parameters: Any) -> list[Any]:
+def _layer(x: Tensor, *parameters: Any, vocab_size: int | None) -> list[Any]:
     """TRL computes in autocast's dtype, or else in that of the hidden states."""
     dtype = product_dtype(x)
-    # ZeRO-3 takes a gathered parameter apart again before backward, so that needs a copy.
-    cast = (None if p is None else p.to(dtype, copy=hasattr(p, "ds_id")) for p in parameters)
-    return [x.to(dtype), *cast]
+
+    def scored_rows(parameter: Tensor) -> Tensor:
+        is_padded = vocab_size is not None and vocab_size < len(parameter)
+        rows = parameter[:vocab_size] if is_padded else parameter
+        # ZeRO-3 takes a gathered parameter apart again before backward, so that needs a copy.
+        return rows.to(dtype, copy=hasattr(parameter, "ds_id"))
+
+    return [x.to(dtype), *(None if p is None else scored_rows(p) for p in parameters)]
 
 
 class StandIn:
@@ -101,8 +106,10 @@ class StandIn:
         raise NotImplementedError
 
     def knows_arguments(self) -> bool:
+        """An older release of TRL lacks the last ones, which have defaults in `compute`."""
         own = inspect.signature(self.compute).parameters
-        return list(own) == list(self._signature.parameters)[1:]
+        stock = list(self._signature.parameters)[1:]
+        return list(own)[: len(stock)] == stock
 
     @hidden_from_dynamo
     def apply(self, *args: Any) -> Any:
@@ -142,12 +149,13 @@ class LogProbs(StandIn):
         outputs: tuple[str, ...],
         support_ids: Tensor | None,
         score_ids: Tensor | None,
+        vocab_size: int | None = None,
     ) -> Any:
         if support_ids is not None or score_ids is not None:
             return "the call passes support_ids or score_ids; only TRL's head takes those"
         if reason := fallback.unsupported(hidden, weight, bias):
             return reason
-        hidden, weight, bias = _layer(hidden, weight, bias)
+        hidden, weight, bias = _layer(hidden, weight, bias, vocab_size=vocab_size)
         call = linear_log_probs.LogProbCall(
             *(hidden, weight, targets, bias, _NO_CLASS),
             *(logit_scale, final_logit_softcapping, self.memory_budget),
@@ -184,6 +192,7 @@ class Divergence(StandIn):
         student_final_logit_softcapping: float | None,
         teacher_logit_scale: float,
         teacher_final_logit_softcapping: float | None,
+        vocab_size: int | None = None,
     ) -> Any:
         from trl.trainer.utils import maybe_gather_lm_head_ctx
 
@@ -193,8 +202,8 @@ class Divergence(StandIn):
         if reason := fallback.unsupported(*student, *teacher):
             return reason
         with gathered(student_weight, student_bias), gathered(teacher_weight, teacher_bias):
-            x, weight, bias = _layer(*student)
-            teacher_x, teacher_weight, teacher_bias = _layer(*teacher)
+            x, weight, bias = _layer(*student, vocab_size=vocab_size)
+            teacher_x, teacher_weight, teacher_bias = _layer(*teacher, vocab_size=vocab_size)
         call = linear_divergence.DivergenceCall(
             *(x, weight, teacher_x, teacher_weight, bias, teacher_bias),
             beta=beta,
