@@ -77,7 +77,7 @@ def test_padded_and_packed_batches_outside_the_census(name):
     # Text alone leaves out the ops that only a vision tower runs.
     tower_only = {"layer_norm", "rope"} - ops if name in VISION else set()
     assert ops == ops_on_uneven_batches(name) - tower_only
-    assert tokens.seen == {padded["attention_mask"].sum().item() if name in VISION else 24}
+    assert tokens.seen == {padded["attention_mask"].sum().item()}
     compare(patched, stock, {**padded, "labels": padded["input_ids"]})
     compare(patched, stock, batch("packed"))
 

@@ -18,7 +18,7 @@ SOFTMAX, GROUP_NORM = OP["softmax"], OP["group_norm"]
 
 @pytest.fixture(params=["one launch", "two launches"])
 def route(request, kernels, device, monkeypatch):
-    """In the interpreter no other program is running, so each one takes the missing tiles too."""
+    """In the interpreter no other program is running, so each one takes any missing tiles too."""
     from liger_ops.kernels.runtime.launch import Kernel
 
     exchanges, launch, seen = request.param == "one launch", Kernel.__call__, []
@@ -27,7 +27,7 @@ def route(request, kernels, device, monkeypatch):
         pytest.skip("only NVIDIA's programs exchange their sums")
 
     def watched(kernel, device, tiles, args, T, *constants):
-        seen.extend([args[-1]] if T.peers else [])  # the lag
+        seen.extend([args[-3]] if T.peers else [])  # The first task is 0 but in a second launch.
         return launch(kernel, device, tiles, args, T, *constants)
 
     monkeypatch.setattr(Kernel, "__call__", watched)
@@ -36,7 +36,7 @@ def route(request, kernels, device, monkeypatch):
     )
     yield
     liger_ops.enable_triton(device.type)
-    assert seen and all(bool(lag) != exchanges for lag in seen)
+    assert seen and any(seen) != exchanges
 
 
 @pytest.mark.parametrize(("dtype", "width"), [(F16, 40000), (F32, 33001)], ids=str)
