@@ -143,4 +143,5 @@ def test_sft_trainer(variant, order, tmp_path):
 
     (actual, ops), (expected, _) = curve(order), curve(None)
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=0)
-    assert ops == ops_on_uneven_batches("llama") - {FUSED_LOSS}
+    adapters = {"lora_linear"} if variant == "lora" else set()
+    assert ops == (ops_on_uneven_batches("llama") - {FUSED_LOSS}) | adapters
