@@ -353,6 +353,12 @@ def in_recomputation() -> bool:
     return hooks is not None and "_recomputation_hook" in getattr(hooks[0], "__qualname__", "")
 
 
+def in_selective_checkpoint() -> bool:
+    """Whether a checkpoint's policy is choosing, op by op, what to keep."""
+    modes = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+    return any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes)
+
+
 def calling_code() -> Iterator[CodeType]:
     """The code of each caller, nearest first, with the functions that Dynamo is tracing."""
     frame: FrameType | None = sys._getframe(1)
