@@ -9,7 +9,6 @@ import logging
 import os
 import shutil
 import tempfile
-from functools import partial
 
 import pytest
 import torch
@@ -130,8 +129,10 @@ def backend(request):
 @pytest.fixture
 def without_inductor(monkeypatch):
     """Makes `patch(compile=True)` use aot_eager, in new classes that hold no Inductor code."""
-    compile_ = partial(torch.compile, backend="aot_eager")
-    monkeypatch.setattr(torch, "compile", lambda f, options, **rest: compile_(f, **rest))
+    monkeypatch.setattr(
+        "liger_ops.hf.rules.cuda_graphs.backend.compile_with_inductor",
+        lambda module, inputs, options: torch._dynamo.lookup_backend("aot_eager")(module, inputs),
+    )
     monkeypatch.setattr("liger_ops.hf.engine.class_swap._subclasses", {})
 
 

@@ -38,6 +38,25 @@ def is_broken(device: torch.device) -> bool:
     return False
 
 
+def busy_seconds(work: Callable[[], object], device: torch.device) -> float:
+    """The time in which the device ran any kernel or copy of the work, by the profiler."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        work()
+        synchronize(device)
+    total = busy_until = 0
+    for start, end in sorted(torch_internals.device_intervals(profile)):
+        total += max(end - max(start, busy_until), 0)
+        busy_until = max(busy_until, end)
+    return total / 1e9
+
+
+def peak_with_pools(device: torch.device) -> int:
+    """The allocator's peak, and the memory of CUDA graphs, which it counts as free."""
+    pools = (s for s in torch.cuda.memory_snapshot() if s["segment_pool_id"] != (0, 0))
+    held = sum(s["total_size"] - s["allocated_size"] for s in pools)
+    return torch.cuda.max_memory_allocated(device) + held
+
+
 class CudaProbe:
     def __init__(self) -> None:
         self.device = torch.device("cuda")

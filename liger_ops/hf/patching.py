@@ -39,7 +39,10 @@ _RULES: tuple[tuple[Callable[[Plan], None], tuple[str, ...]], ...] = (
     (decoder_rule.add_to, ("causal_path", "attention", "unpad")),
     (lora_rule.add_to, ("lora",)),
 )
-_OPTIONS = (*dict.fromkeys(kind for _, kinds in _RULES for kind in kinds), "keep_logits", "compile")
+_OPTIONS = (
+    *dict.fromkeys(kind for _, kinds in _RULES for kind in kinds),
+    *("keep_logits", "compile", "cuda_graphs"),
+)
 
 
 def _why_hidden(module: nn.Module) -> str | None:
@@ -160,6 +163,7 @@ def patch(
     compile: bool = False,
     lora: bool | None = None,
     experts: bool | None = None,
+    cuda_graphs: bool | None = None,
 ) -> PatchReport:
     """Makes one model run on the ops, wherever they can be shown to compute the same thing.
 
@@ -186,6 +190,8 @@ def patch(
         lora: peft's LoRA layers, whether they come before the patch or after it. On unless it is
             False.
         experts: `moe_experts` for a layer's experts. On unless it is False.
+        cuda_graphs: with `compile`, replay the layers as CUDA graphs. By default that happens if
+            the first steps show that the host limits them. True also warns where it cannot.
 
     Returns:
         A printable report of what was replaced, and of what was left and why.
@@ -194,6 +200,8 @@ def patch(
         raise TypeError(f"patch: model must be a torch.nn.Module, got {type(model).__name__}")
     if unpad not in (None, True, False, "always"):
         raise ValueError(f'patch: unpad must be True, False or "always", got {unpad!r}')
+    if cuda_graphs and not compile:
+        raise ValueError("patch: cuda_graphs=True needs compile=True")
     # `strict` ignores these unless they are given, so that older strict calls still pass.
     later = {"attention": attention, "unpad": unpad, "lora": lora, "experts": experts}
     defaulted = {kind for kind, on in later.items() if on is None}
@@ -210,6 +218,7 @@ def patch(
         "compile": compile,
         "lora": lora,
         "experts": experts,
+        "cuda_graphs": cuda_graphs,
     } | dict.fromkeys(defaulted, True)
     weights.note_flattened(model)
     shared_probes: dict[Hashable, Any] = {}

@@ -5,6 +5,7 @@ others are looked up when they are first needed.
 """
 
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 from types import CodeType, FrameType
@@ -225,6 +226,16 @@ def traces_checkpoint() -> bool:
 
 
 @constant_while_tracing
+def traces_plain_checkpoint() -> bool:
+    """Whether it lies inside a checkpoint, and inside none that has a policy."""
+    return traces_checkpoint() and not any(
+        frame.f_globals.get("__name__") == "torch._dynamo.variables.higher_order_ops"
+        and frame.f_locals.get("context_fn") is not None
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+
+
+@constant_while_tracing
 def _traces_for_static_shapes() -> bool:
     from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._inductor import config
@@ -384,6 +395,49 @@ def dynamo_and_shape_configs() -> tuple[Any, Any]:
     return config, _config
 
 
+# Compiled layers and their CUDA graphs
+
+version_of = attrgetter("_version")
+
+
+def without_donated_buffers() -> Any:
+    """A context to compile a graph in, and to run its backward in more than once.
+
+    That backward then leaves the saved activations intact.
+    """
+    from torch._functorch import config
+
+    return config.patch(donated_buffer=False)
+
+
+def compile_with_inductor(module: Any, inputs: list[Any], options: dict[str, Any]) -> Any:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(module, inputs, config_patches=options)
+
+
+def copies_of(tensors: list[Tensor]) -> Any:
+    """Copies tensors of one dtype in a single launch."""
+    return torch._foreach_mul(tensors, 1)
+
+
+def unowned_alias(tensor: Tensor) -> Tensor:
+    """The same memory, in a tensor that does not keep it allocated."""
+    owner = tensor.untyped_storage()
+    construct = torch._C._construct_storage_from_data_pointer
+    storage = construct(owner.data_ptr(), tensor.device, owner.nbytes())
+    layout = (tensor.storage_offset(), tensor.shape, tensor.stride())
+    return tensor.new_empty(0).set_(storage, *layout)
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
+    return "_is_fsdp_managed_module" in vars(module)
+
+
 # For the benchmark and the demo
 
 # A fork server imports this ahead of its workers, since that takes seconds.
@@ -392,6 +446,13 @@ INDUCTOR_COMPILER_MODULE = "torch._inductor.compile_fx"
 
 def spin_device(cycles: int) -> None:
     torch.cuda._sleep(cycles)
+
+
+def device_intervals(profile: Any) -> list[tuple[int, int]]:
+    """When each kernel and copy began and ended, in ns. The public list takes seconds to build."""
+    events = profile.profiler.kineto_results.events()
+    on_device = (each for each in events if each.device_type() == torch.autograd.DeviceType.CUDA)
+    return [(each.start_ns(), each.end_ns()) for each in on_device]
 
 
 def graph_breaks() -> dict[str, int]:
@@ -437,13 +498,27 @@ def compile_in_process() -> None:
     config.compile_threads = 1
 
 
-def skip_inductor_tuning() -> None:
-    """From now on, Inductor runs a kernel's first variant instead of timing them all."""
+def tune_on_device_copies() -> None:
+    """From now on, Inductor times a kernel that works in place on copies that the device makes.
+
+    Where those would raise the process's peak memory, it would time a transfer from the host too.
+    """
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
-    def take_first(self: Any, *args: Any, **kwargs: Any) -> None:
-        self.launchers = self.launchers[:1]
+    autotuner: Any = CachingAutotuner
+    autotuner.copy_args_to_cpu_if_needed = lambda *args, **kwargs: {}
 
-    if not hasattr(CachingAutotuner, "autotune_to_one_config"):
-        raise RuntimeError("this version of Inductor cannot be compiled ahead of timing")
-    CachingAutotuner.autotune_to_one_config = take_first  # type: ignore[method-assign]
+
+def decorate_compiler(tracing: Callable[..., Any], timing: Callable[..., Any]) -> None:
+    """Decorates the compilation of a frame, and each place in which Inductor times kernels."""
+    from torch._dynamo import convert_frame
+    from torch._inductor.runtime.benchmarking import benchmarker
+    from torch._inductor.select_algorithm import AlgorithmSelectorCache
+
+    for owner, name, decorate in (
+        (convert_frame, "_compile", tracing),
+        (benchmarker, "benchmark_gpu", timing),
+        (AlgorithmSelectorCache, "benchmark_in_current_process", timing),
+    ):
+        decorated = decorate(getattr(owner, name))
+        setattr(owner, name, staticmethod(decorated) if isinstance(owner, type) else decorated)

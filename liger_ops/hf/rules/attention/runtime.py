@@ -66,6 +66,8 @@ class DocumentMask(NamedTuple):
     layout: VarlenLayout | None
     # Whether to warn if the stock attention has to run although there is a form.
     warns: bool = False
+    # Whether the row may end in tokens that only fill a CUDA graph's bucket.
+    has_filler: bool = False
 
 
 def layout_of_whole_rows(batch_size: int, length: int, device: torch.device) -> VarlenLayout:
@@ -202,7 +204,7 @@ def attend(
     """Takes the place of `attention_interface(module, q, k, v, mask, ...)`."""
     if not isinstance(mask, DocumentMask):
         return function(module, q, k, v, mask, **options)
-    inputs, window, kept, form, layout, warns = mask
+    inputs, window, kept, form, layout, warns, has_filler = mask
     if form is not None and layout is not None:
         reason = _why_not_op(function, module, mask, (q, k, v), options)
         if not reason:
@@ -211,6 +213,13 @@ def attend(
             return _run_op((q, k, v), layout, inputs.causal, window, scale, sinks), None
         if warns:
             fallback.warn("attention", reason)
+    if has_filler:
+        ids: Any = inputs.document_ids
+        tokens = ids.shape[1] if kept is None else kept.shape[0]
+        heads = [x[:, :, :tokens] for x in (q, k, v)]
+        stock_mask = DocumentMask(inputs, window, kept, None, None)
+        result, _ = attend(function, module, heads[0], heads[1], heads[2], stock_mask, **options)
+        return F.pad(result, (0, 0, 0, 0, 0, q.shape[2] - tokens)), None
     # The stock function needs the dense mask after all, and any padding put back.
     real = inputs.real
     if kept is None or real is None:

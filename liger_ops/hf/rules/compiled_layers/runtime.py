@@ -12,6 +12,7 @@ from torch import nn
 from torch_library_defs.core.torch_internals import config_setter, dynamo_and_shape_configs
 
 from ...engine import guards
+from ..cuda_graphs.backend import compile_graph
 from ..decoder.mask_arguments import is_cache
 from .checkpointing import CHECKPOINT_KEYWORD, checkpointed
 
@@ -27,7 +28,7 @@ def _compile(uncompiled: Callable[..., Any]) -> Callable[..., Any]:
 
     # Dynamo stores and counts graphs by code object, so each class of layer gets a copy of its own.
     own = FunctionType(layer.__code__.replace(), globals(), None, None, layer.__closure__)
-    compiled = torch.compile(own, dynamic=True, options=_OPTIONS)
+    compiled = torch.compile(own, backend=compile_graph, dynamic=True, options=_OPTIONS)
 
     dynamo, shapes = dynamo_and_shape_configs()
     # A token count that happens to equal the hidden size must not share its symbol.
@@ -40,6 +41,8 @@ def _compile(uncompiled: Callable[..., Any]) -> Callable[..., Any]:
         skip_nnmodule_hook_guards=False,
         # transformers sets a global while a layer runs, and a recomputation has no need of it.
         skip_fwd_side_effects_in_bwd_under_checkpoint=True,
+        # DDP gets each layer's gradients as they are ready, so splitting a layer gains nothing.
+        optimize_ddp=False,
         recompile_limit=max(dynamo.recompile_limit, _RECOMPILE_LIMIT),
     )
 

@@ -13,6 +13,8 @@ from torch_library_defs.core.torch_internals import needs_static_shapes
 from ...engine import fallback, guards
 from ..attention import runtime as attention
 from ..attention.runtime import AttentionForm, DocumentMask, MaskInputs, VarlenLayout
+from ..cuda_graphs.buckets import Batch
+from ..cuda_graphs.runtime import LayerGraphs
 from ..mixers.runtime import PaddedRows
 from .mask_arguments import (
     DO_WITHOUT,
@@ -83,15 +85,18 @@ class _PendingRows(NamedTuple):
 class DecoderCall:
     """The edited `forward` calls `mask`, `before_layers`, `for_layer`, then `after_layers`."""
 
-    def __init__(self, permissions: Permissions) -> None:
-        self.permissions, self.may_unpad = permissions, permissions.unpad
+    def __init__(self, permissions: Permissions, graphs: LayerGraphs | None = None) -> None:
+        self.permissions, self.may_unpad, self._graphs = permissions, permissions.unpad, graphs
         # These two come from the first mask that can be replaced. Later masks must agree with it.
         self.inputs: MaskInputs | None = None
         self._arguments: dict[str, Any] = {}
         # The flat indices of the tokens that the layers get, once the padding has been removed.
         self.kept: Tensor | None = None
+        # The same followed by any filler, and the number of tokens before that filler.
+        self._taken: Tensor | None = None
+        self._before_filler: int | None = None
         self._layout: VarlenLayout | None = None
-        self._has_built_mask = self._has_window = False
+        self._has_built_mask = self._has_window = self._has_mixers = False
         # Whether something stands in for a mask. Every token's logits are wanted then.
         self.has_replaced_mask = False
         # By id, each tensor and its kept tokens. Holding the tensor stops its id from being reused.
@@ -181,21 +186,27 @@ class DecoderCall:
 
     def padding_mask(self, mask: Any) -> Any:
         """Takes the stock mask of a hybrid model's mixers."""
+        self._has_mixers = True
         return _PendingRows(mask) if self.may_unpad else mask
 
+    def _find_layout(self) -> VarlenLayout:
+        inputs, embeds = self.inputs, self._arguments["inputs_embeds"]
+        assert inputs is not None
+        if inputs.real is None and inputs.document_ids is None:
+            batch_size, length = embeds.shape[:2]
+            return attention.layout_of_whole_rows(batch_size, length, embeds.device)
+        return attention.find_layout(inputs, self.kept)
+
     def _document_mask(self, window: int | None) -> DocumentMask:
-        inputs, form, embeds = self.inputs, self.permissions.form, self._arguments["inputs_embeds"]
+        inputs, form = self.inputs, self.permissions.form
         assert inputs is not None
         # Some models build a mask with a window of 0 for the sliding layers that they lack.
         form = None if window is not None and window < 1 else form
         if form is not None and self._layout is None:
-            if inputs.real is None and inputs.document_ids is None:
-                batch_size, length = embeds.shape[:2]
-                self._layout = attention.layout_of_whole_rows(batch_size, length, embeds.device)
-            else:
-                self._layout = attention.find_layout(inputs, self.kept)
+            self._layout = self._find_layout()
         warns = ("attention", "") in self.permissions.promised
-        return DocumentMask(inputs, window, self.kept, form, self._layout, warns)
+        has_filler = self._before_filler is not None
+        return DocumentMask(inputs, window, self.kept, form, self._layout, warns, has_filler)
 
     def _tokens_to_keep(self, real: Tensor) -> Tensor:
         has_target = self.permissions.has_target
@@ -211,19 +222,48 @@ class DecoderCall:
             keep = keep | ((real.cumsum(1) > 0) & (keep.flip(1).cumsum(1).flip(1) > 0))
         return keep
 
-    def before_layers(self, hidden: Tensor) -> Tensor:
-        """Removes the padding, if that is allowed."""
-        if not self._has_built_mask:
-            self._warn(("attention", "unpad"), UNUSUAL_MASK)
+    def _find_kept(self, grid: Tensor) -> Tensor | None:
         real = None if self.inputs is None else self.inputs.real
-        grid = hidden.movedim(0, 2) if self.permissions.streams_first else hidden
         if not self.may_unpad or real is None or grid.shape[:2] != real.shape:
-            return hidden
+            return None
         has_target = self.permissions.has_target
         if has_target is not None and has_target.shape != real.shape:
+            return None
+        return true_indices(self._tokens_to_keep(real).flatten(), 2)
+
+    def _may_add_filler(self, grid: Tensor) -> bool:
+        """Whether the layers get one row of documents, and treat nothing else by its position."""
+        if self.inputs is None or not self.may_unpad or self._has_mixers:
+            return False
+        ids = self.inputs.document_ids
+        is_one_row = ids is not None and ids.shape == grid.shape[:2] and ids.shape[0] == 1
+        return self.kept is not None or is_one_row
+
+    def _start_graphs(self, graphs: LayerGraphs, grid: Tensor) -> None:
+        if self.has_replaced_mask and self.permissions.form is not None and self._layout is None:
+            self._layout = self._find_layout()
+        rows = grid.shape[:2] if self.kept is None else (1, self.kept.shape[0])
+        batch = Batch(*rows, self._layout)
+        bucket = graphs.start(grid, batch, self._may_add_filler(grid))
+        if bucket is not batch:
+            self._layout, self._before_filler = bucket.layout, batch.length
+            taken = (
+                torch.arange(batch.length, device=grid.device) if self.kept is None else self.kept
+            )
+            # Filler repeats the first token, since some norms have no gradient at zero.
+            self._taken = torch.cat((taken, taken[:1].expand(bucket.length - batch.length)))
+
+    def before_layers(self, hidden: Tensor) -> Tensor:
+        """Removes the padding, if that is allowed, and adds what CUDA graphs need."""
+        if not self._has_built_mask:
+            self._warn(("attention", "unpad"), UNUSUAL_MASK)
+        grid = hidden.movedim(0, 2) if self.permissions.streams_first else hidden
+        self.kept = self._taken = self._find_kept(grid)
+        if self._graphs is not None:
+            self._start_graphs(self._graphs, grid)
+        if self._taken is None:
             return hidden
-        self.kept = true_indices(self._tokens_to_keep(real).flatten(), 2)
-        row = attention.without_padding(grid, self.kept)
+        row = attention.without_padding(grid, self._taken)
         return row.movedim(2, 0).contiguous() if self.permissions.streams_first else row
 
     def for_layer(self, value: Any) -> Any:
@@ -239,7 +279,7 @@ class DecoderCall:
             return {name: self.for_layer(item) for name, item in value.items()}
         if is_cache(value):
             return None if self.kept is not None or self.permissions.drops_cache else value
-        if self.kept is None:
+        if self._taken is None:
             return value
         if type(value) in (tuple, list):
             return type(value)([self.for_layer(item) for item in value])
@@ -260,18 +300,23 @@ class DecoderCall:
 
         B may be 1, or be left out.
         """
-        assert self.kept is not None and self.inputs is not None and self.inputs.real is not None
-        kept, length = self.kept.to(table.device), self.inputs.real.shape[1]
+        assert self._taken is not None
+        kept, length = self._taken.to(table.device), self._arguments["inputs_embeds"].shape[1]
         dim = table.dim() - (2 if table.is_floating_point() or table.is_complex() else 1)
         if dim == 0 or table.shape[dim - 1] == 1:
             return table.index_select(dim, kept % length)
         return table.flatten(dim - 1, dim).unsqueeze(dim - 1).index_select(dim, kept)
 
     def after_layers(self, hidden: Tensor) -> Tensor:
-        """Puts the padding back, if it was removed."""
+        """Drops any filler, and puts the padding back if it was removed."""
+        if self._graphs is not None:
+            self._graphs.finish()
+        has_streams = self.permissions.streams_first and hidden.dim() == 4
+        if self._before_filler is not None:
+            hidden = hidden.narrow(2 if has_streams else 1, 0, self._before_filler)
         if self.kept is None or self.inputs is None or self.inputs.real is None:
             return hidden
-        if self.permissions.streams_first and hidden.dim() == 4:
+        if has_streams:
             # Streams are merged by their magnitudes, whose gradient is NaN at zero.
             grid = attention.with_padding(hidden.movedim(0, 2), self.kept, self.inputs.real, 1)
             return grid.movedim(2, 0)
@@ -279,17 +324,17 @@ class DecoderCall:
 
     def after_stack(self, outputs: Any) -> Any:
         """`after_layers`, for the `ModelOutput` of a module that holds the layers."""
-        if self.kept is None:
+        if self._taken is None:
             return outputs
         last = self.after_layers(outputs.last_hidden_state)
         return _rebuilt(outputs, {**dict(outputs.items()), "last_hidden_state": last})
 
     def restore_outputs(self, outputs: Any, zero_last_state: bool) -> Any:
         """Drops the unused cache, and gives the layers' recorded outputs their padded shape."""
-        if self.kept is None and not self.permissions.drops_cache:
+        if self._taken is None and not self.permissions.drops_cache:
             return outputs
         fields = {name: value for name, value in outputs.items() if not is_cache(value)}
-        if self.kept is None or self.inputs is None or self.inputs.real is None:
+        if self._taken is None or self.inputs is None:
             return _rebuilt(outputs, fields)
         real, last = self.inputs.real, fields["last_hidden_state"]
 
@@ -299,6 +344,8 @@ class DecoderCall:
             if record.dim() == 2:  # Router logits are flat.
                 return self.after_layers(record[None]).flatten(0, 1)
             grid = record if record is last else self.after_layers(record)
+            if real is None:
+                return grid
             if self.permissions.streams_first and grid.dim() == 4:
                 return zero_padding(grid.movedim(0, 2), real).movedim(2, 0)
             return zero_padding(grid, real)
@@ -306,7 +353,7 @@ class DecoderCall:
         for name in ("hidden_states", "router_logits"):
             if name in fields:
                 fields[name] = tuple([restored(record) for record in fields[name]])
-        if zero_last_state:
+        if zero_last_state and real is not None:
             fields["last_hidden_state"] = zero_padding(last, real)
         return _rebuilt(outputs, fields)
 

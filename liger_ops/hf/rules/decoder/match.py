@@ -6,6 +6,7 @@ from torch import nn
 
 from ...engine.class_swap import RUNTIME_STATE
 from ...engine.plan import Plan
+from ..cuda_graphs.runtime import LayerGraphs
 from . import deferred
 from .edit import edit_decoder, find_decoder
 from .monitor import Monitor
@@ -26,6 +27,8 @@ def add_to(plan: Plan) -> None:
     plan.wrap_forward(wrap_decoder)
     plan.add_marker(TAKES_REQUEST)
     plan.runtime_state = Monitor(plan.module, source)
+    if plan.options["compile"] and plan.options["cuda_graphs"] is not False:
+        plan.runtime_state.graphs = LayerGraphs(plan.module, bool(plan.options["cuda_graphs"]))
     if source.layers is not None and "." not in source.layers.path:
         plan.notes[_LAYERS] = getattr(plan.module, source.layers.path)
 

@@ -20,6 +20,7 @@ from torch_library_defs.core.torch_internals import (
 
 from ...engine import bindings, class_swap, fallback, guards, probe, weights
 from ..attention.runtime import TAKES_DOCUMENT_MASK
+from ..cuda_graphs.runtime import LayerGraphs
 from .edit import DecoderSource
 from .mask_probe import mask_builder
 from .probe import MarkerTest, Verdict, probe_decoder
@@ -80,6 +81,7 @@ class Monitor:
         self.fused_model: weakref.ref[nn.Module] | None = None
         # Why the padding has to stay, once a loss has been seen to read it.
         self.why_padding_is_read = ""
+        self.graphs: LayerGraphs | None = None
 
     def probe(self, has_marker: MarkerTest = class_swap.member) -> Verdict:
         decoder: Any = self._decoder()

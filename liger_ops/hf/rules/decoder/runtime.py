@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...engine import bindings, guards
 from ...engine.class_swap import RUNTIME_STATE, STATE
+from ..cuda_graphs.runtime import LayerGraphs
 from .call import CALL_KEYWORD, DecoderCall, Permissions
 from .deferred import DeferredMasks
 from .mask_arguments import is_cache
@@ -136,8 +137,30 @@ def _permissions(
     )
 
 
+def _graphs(decoder: Any, arguments: dict[str, Any]) -> LayerGraphs | None:
+    """The decoder's CUDA graphs, if this call may use them."""
+    monitor = getattr(decoder, RUNTIME_STATE)
+    if guards.compiling() or monitor.graphs is None or not monitor.graphs.is_wanted():
+        return None
+    if not decoder.training or any(map(is_cache, arguments.values())):
+        monitor.graphs.release()  # Logits and caches need the memory.
+    elif hook := monitor.hook_on_mask or monitor.hook_on_tokens:
+        monitor.graphs.refuse(hook)
+    elif torch.is_grad_enabled():
+        return monitor.graphs
+    return None
+
+
 def wrap_decoder(edited: Callable[..., Any]) -> Callable[..., Any]:
     names = tuple(inspect.signature(edited).parameters)[1:]  # The first is `self`.
+
+    def run(self: Any, graphs: LayerGraphs | None, args: Any, kwargs: Any) -> Any:
+        if graphs is None:
+            return edited(self, *args, **kwargs)
+        try:
+            return edited(self, *args, **kwargs)
+        finally:
+            graphs.finish()
 
     @functools.wraps(edited)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -146,22 +169,22 @@ def wrap_decoder(edited: Callable[..., Any]) -> Callable[..., Any]:
         deferred = kwargs.get("attention_mask")
         if isinstance(deferred, DeferredMasks):
             arguments["attention_mask"] = deferred.arguments.get("attention_mask")
-        permissions = _permissions(self, arguments, request)
-        kwargs[CALL_KEYWORD] = call = DecoderCall(permissions)
+        permissions, graphs = _permissions(self, arguments, request), _graphs(self, arguments)
+        kwargs[CALL_KEYWORD] = call = DecoderCall(permissions, graphs)
         if isinstance(deferred, DeferredMasks):
             kwargs["attention_mask"] = {
                 layer_type: call.mask(create, False, **deferred.arguments)
                 for layer_type, create in deferred.functions.items()
             }
         if not (permissions.unpad or permissions.drops_cache):
-            return edited(self, *args, **kwargs)
+            return run(self, graphs, args, kwargs)
         # Such a cache would be dropped with the padding, and would meanwhile keep the masks dense.
         if getattr(self, RUNTIME_STATE).verdict.makes_own_cache and permissions.unpad:
             is_masked = arguments.get("attention_mask") is not None
             if is_masked and "use_cache" not in names[: len(args)]:
                 kwargs["use_cache"] = False
         as_tuple = kwargs.get("return_dict", self.config.return_dict) is False
-        outputs = edited(self, *args, **{**kwargs, "return_dict": True})
+        outputs = run(self, graphs, args, {**kwargs, "return_dict": True})
         # A model that sent a request zeroes its logits instead, once it has computed its loss.
         outputs = call.restore_outputs(outputs, zero_last_state=request is None)
         if request is not None and call.kept is not None and call.inputs is not None:

@@ -1,0 +1,261 @@
+"""Layers that are replayed as CUDA graphs take the stock step. The CPU simulates the graphs."""
+
+import gc
+
+import peft
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+import liger_ops
+from liger_ops.hf.engine.class_swap import RUNTIME_STATE
+from liger_ops.hf.rules.attention.runtime import VarlenLayout
+from liger_ops.hf.rules.cuda_graphs.buckets import Batch
+from liger_ops.hf.rules.cuda_graphs.payoff import Payoff
+
+from . import simulated_graphs
+from .families import batch, build, randomise_vectors
+from .steps import Step, assert_as_accurate, assert_same
+
+ON_GPU = torch.cuda.is_available()
+DEVICE = "cuda" if ON_GPU else "cpu"
+
+
+@pytest.fixture
+def graphs(request, monkeypatch):
+    """Returns a function that finds a patched model's graphs."""
+    counters.clear()
+    if not ON_GPU:
+        request.getfixturevalue("reference")
+        request.getfixturevalue("without_inductor")
+        simulated_graphs.simulate(monkeypatch)
+    return lambda model: getattr(model.get_decoder(), RUNTIME_STATE).graphs
+
+
+def pair(name, prepare=lambda model: model, **settings):
+    stock, patched = (prepare(build(name, DEVICE, **settings)) for _ in range(2))
+    liger_ops.patch(patched, compile=True, cuda_graphs=True)
+    return stock, patched
+
+
+def padded(length):
+    return batch("padded", DEVICE, length)
+
+
+def one_row(length):
+    inputs = batch("packed", DEVICE, length)
+    return {name: x.view(1, -1) if torch.is_tensor(x) else x for name, x in inputs.items()}
+
+
+def collect(model, loss):
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return Step(None, {"loss": loss.detach(), **gradients}, set())
+
+
+def step(model, *batches):
+    """Accumulates the gradients of the batches."""
+    model.zero_grad()
+    for inputs in batches:
+        loss = model(**inputs).loss
+        loss.backward()
+    return collect(model, loss)
+
+
+def compare(models, run, *args):
+    stock, patched = models
+    assert_same(run(patched, *args), run(stock, *args))
+
+
+def two_losses(model):
+    model.zero_grad()
+    loss = model(**padded(13)).loss + 2 * model(**padded(20)).loss
+    loss.backward()
+    return collect(model, loss)
+
+
+def two_backwards(model):
+    model.zero_grad()
+    loss = model(**padded(13)).loss
+    loss.backward(retain_graph=True)
+    model(**padded(20))
+    loss.backward()
+    return collect(model, loss)
+
+
+def with_lora(model, dropout=0.0):
+    model.gradient_checkpointing_enable()
+    config = peft.LoraConfig(
+        r=4, target_modules="all-linear", lora_dropout=dropout, init_lora_weights=False
+    )
+    torch.manual_seed(0)
+    return peft.get_peft_model(model, config)
+
+
+def test_replays_follow_batches_and_weights(graphs):
+    """One test, since tracing the layer takes most of its time."""
+    stock, patched = models = pair("qwen3")
+    # The first step is an ordinary one. The lengths fall into two buckets.
+    steps = [step(patched, padded(length)) for length in (12, 90, 14, 17, 95, 15)]
+    assert (graphs(patched).captures, graphs(patched).replays) == (2, 3)
+    for length, actual in zip((12, 90, 14, 17, 95, 15), steps, strict=True):
+        assert_same(actual, step(stock, padded(length)))
+    compare(models, step, padded(14), padded(90), padded(19))
+    assert graphs(patched).replays == 6
+
+    # The second forward finds the pools in use.
+    compare(models, two_losses)
+    compare(models, two_backwards)
+    assert graphs(patched).replays == 8
+    # A forward that gets no backward gives them up with its loss.
+    patched(**padded(14))
+    for model in models:
+        torch.manual_seed(1)
+        randomise_vectors(model)
+    compare(models, step, padded(14))
+    assert graphs(patched).replays == 10
+
+    for model in models:
+        weight = model.model.layers[1].mlp.up_proj.weight
+        weight.data = 2 * weight.data
+    for _ in range(3):
+        compare(models, step, padded(14))
+    assert graphs(patched).captures == 3
+    assert counters["stats"]["unique_graphs"] == 1
+
+    loss = patched(**padded(14)).loss
+    weight.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    del loss
+    gc.collect()
+    loss = patched(**padded(14)).loss
+    weight.data = weight.data.clone()
+    with pytest.raises(RuntimeError, match="a weight has moved"):
+        loss.backward()
+
+
+def test_lora_with_checkpointing_on_one_packed_row(graphs):
+    _, patched = models = pair("llama", with_lora)
+    for length in (12, 15, 16, 14):
+        compare(models, step, one_row(length))
+    assert (graphs(patched).captures, graphs(patched).replays) == (1, 2)
+
+
+@pytest.mark.parametrize("make", [padded, one_row])
+def test_filler_does_not_reach_the_balancing_loss(graphs, make):
+    _, patched = models = pair("mixtral", experts_implementation="batched_mm")
+    for length in (12, 15, 14):
+        compare(models, step, make(length))
+    assert graphs(patched).replays == 1
+
+
+def test_plain_batches_are_replayed_while_their_shape_repeats(graphs):
+    _, patched = models = pair("mistral")
+    for _ in range(3):
+        compare(models, step, batch("plain", DEVICE))
+    assert graphs(patched).replays == 1
+    with pytest.warns(UserWarning, match="without CUDA graphs, because the batches vary"):
+        compare(models, step, batch("plain", DEVICE, 14))
+
+
+def test_the_stock_attention_takes_a_row_with_filler(graphs):
+    _, patched = models = pair("llama", attn_implementation="eager")
+    for make in (padded, one_row):
+        for length in (12, 15, 14):
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr("liger_ops.hf.rules.attention.runtime._why_not_op", lambda *_: "x; y")
+                patch.setattr("liger_ops.hf.engine.fallback._warned", {("attention", "x; y")})
+                compare(models, step, make(length))
+    assert graphs(patched).captures
+
+
+def test_hooks_and_outer_checkpoints_run_without_graphs(graphs):
+    _, patched = models = pair("llama")
+    for length in (12, 15):
+        compare(models, step, one_row(length))
+    with pytest.warns(UserWarning, match="a hook outside"), torch.autograd.graph.save_on_cpu():
+        compare(models, step, one_row(14))
+    patched.gradient_checkpointing_enable({"use_reentrant": True})
+    for length in (14, 13):
+        compare(models, step, one_row(length))
+    patched.gradient_checkpointing_disable()
+    for model in models:
+        model.model.layers[1].mlp.register_forward_hook(lambda module, args, y: y * 0.5)
+    with pytest.warns(UserWarning, match="without CUDA graphs, because a LlamaMLP has a hook"):
+        compare(models, step, one_row(14))
+    assert graphs(patched).replays == 0
+
+
+@pytest.mark.gpu
+def test_dropout_under_a_checkpoint_has_the_masks_of_ordinary_steps(graphs):
+    ordinary, replayed = pair("llama", lambda model: with_lora(model, 0.5))
+    liger_ops.patch(ordinary, compile=True, cuda_graphs=False)
+
+    def steps(model):
+        torch.manual_seed(0)
+        return [step(model, one_row(64)) for _ in range(4)]
+
+    actual, wanted = steps(replayed), steps(ordinary)
+    assert graphs(replayed).replays == 2
+    assert actual[2].values["loss"] != actual[3].values["loss"]
+    for each in zip(actual, wanted, strict=True):
+        assert_same(*each)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["qwen3", "gemma3"])
+def test_bf16_in_bounded_memory(graphs, name):
+    truth = build(name, DEVICE)
+    stock, patched = pair(name, lambda model: model.bfloat16())
+
+    def pooled():
+        torch.cuda.empty_cache()
+        pools = (s for s in torch.cuda.memory_snapshot() if s["segment_pool_id"] != (0, 0))
+        return sum(segment["total_size"] for segment in pools)
+
+    for _ in range(2):
+        step(patched, padded(4000))
+    for_largest = pooled()
+    for length in range(3900, 20, -97):
+        step(patched, padded(length))
+    assert graphs(patched).captures > 20 and pooled() <= 1.25 * for_largest
+    for length in (700, 40, 690):
+        inputs = padded(length)
+        assert_as_accurate(step(patched, inputs), step(stock, inputs), step(truth, inputs))
+    with torch.no_grad():
+        patched.eval()(**padded(12))
+    assert pooled() < for_largest
+
+
+def test_graphs_need_compile():
+    with pytest.raises(ValueError, match="needs compile=True"):
+        liger_ops.patch(torch.nn.LayerNorm(4), cuda_graphs=True)
+
+
+def test_a_bucket_holds_its_batch_and_wastes_little():
+    shapes = set()
+    for tokens in range(2048, 16385, 61):
+        offsets = torch.tensor([0, 5, 1200, tokens], dtype=torch.int32)
+        rows, length, layout = bucket = Batch(
+            1, tokens, VarlenLayout(offsets, max(tokens - 1200, 1195))
+        ).in_bucket()
+        assert rows == 1 and tokens <= length < 1.125 * tokens
+        assert torch.equal(layout.cu_seqlens[:4], offsets)
+        assert (layout.cu_seqlens[4:] == length).all()
+        assert layout.cu_seqlens.diff().max() <= layout.max_seqlen
+        shapes.add(bucket.shape())
+    assert len(shapes) < 32
+
+
+@pytest.mark.parametrize(
+    ("ordinary_ms", "replayed_ms", "pays"),
+    [(30.5, 15, True), (30.5, 28, False), (45, None, False), (10, None, False)],
+)
+def test_graphs_pay_only_while_the_device_waits_for_the_host(ordinary_ms, replayed_ms, pays):
+    payoff = Payoff()
+    while payoff.pays is None:
+        payoff.add(False, 30, ordinary_ms)
+    assert payoff.pays == (replayed_ms is not None)
+    for _ in range(8 * payoff.pays):
+        payoff.add(True, 5, replayed_ms)
+    assert payoff.pays == pays
