@@ -9,6 +9,7 @@ from . import (
     embedding,
     experts,
     gated,
+    gated_linear,
     gated_rms_norm,
     group_norm,
     layer_norm,
@@ -21,6 +22,7 @@ from . import (
 from .core import compile_cache, moved
 from .lora import linear as lora_linear
 from .lora import mlp as lora_mlp
+from .lora import split_mlp
 from .losses import (
     cross_entropy,
     divergence,
@@ -40,6 +42,7 @@ __all__ = [
     "embedding",
     "experts",
     "gated",
+    "gated_linear",
     "gated_rms_norm",
     "group_norm",
     "head_slab",
@@ -55,6 +58,7 @@ __all__ = [
     "rms_norm",
     "rotary",
     "softmax",
+    "split_mlp",
     "tvd",
 ]
 

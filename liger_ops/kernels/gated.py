@@ -1,4 +1,4 @@
-"""Kernels of swiglu, geglu, glu, clamped_swiglu and relu_squared."""
+"""Kernels of swiglu, geglu, glu, clamped_swiglu and relu_squared, and of `gated_linear`."""
 
 from functools import cache
 from typing import Any
@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 import torch_library_defs as defs
+from torch_library_defs import gated_linear
 from torch_library_defs.core.gradients import Gradients
 from torch_library_defs.core.precision import compute_dtype
 from torch_library_defs.experts_math import Gate
@@ -49,6 +50,7 @@ def _forward(
 
 @kernel
 def _backward(
+    PRODUCT: tl.tuple,
     GRAD_GATE: tl.tuple,
     GRAD_UP: tl.tuple,
     GATE: tl.tuple,
@@ -68,6 +70,8 @@ def _backward(
             store_block(GRAD_GATE, block, grad * up * slope, T)
         if GRAD_UP is not None:
             store_block(GRAD_UP, block, grad * value, T)
+        if PRODUCT is not None:
+            store_block(PRODUCT, block, value * up, T)
 
 
 @kernel_for(defs.gated.swiglu, defs.gated.geglu)
@@ -79,7 +83,7 @@ def forward(result: Tensor, gate: Tensor, up: Tensor, activation: str = "silu") 
 def backward(
     results: Gradients, grad: Tensor, needs: int, gate: Tensor, up: Tensor, activation: str = "silu"
 ) -> None:
-    launch_elementwise(_backward, results, (gate, up, grad), constants=(activation,))
+    launch_elementwise(_backward, (None, *results), (gate, up, grad), constants=(activation,))
 
 
 @kernel_for(defs.gated.glu)
@@ -89,7 +93,35 @@ def glu(result: Tensor, gate: Tensor, up: Tensor) -> None:
 
 @kernel_for(defs.gated.glu_backward)
 def glu_backward(results: Gradients, grad: Tensor, needs: int, gate: Tensor, up: Tensor) -> None:
-    launch_elementwise(_backward, results, (gate, up, grad), constants=("sigmoid",))
+    launch_elementwise(_backward, (None, *results), (gate, up, grad), constants=("sigmoid",))
+
+
+def _activate(
+    product: Tensor,
+    grad_gate: Tensor | None,
+    grad_up: Tensor | None,
+    grad: Tensor | None,
+    gate: Tensor,
+    up: Tensor,
+    activation: str,
+) -> None:
+    if grad is None:
+        forward(product, gate, up, activation)
+    else:
+        results = product, grad_gate, grad_up
+        launch_elementwise(_backward, results, (gate, up, grad), constants=(activation,))
+
+
+@kernel_for(gated_linear.swiglu_linear, gated_linear.geglu_linear)
+def with_linear(result: Tensor, call: gated_linear.Call) -> Any:
+    return gated_linear.forward(_activate, result, call)
+
+
+@kernel_for(gated_linear.swiglu_linear_backward, gated_linear.geglu_linear_backward)
+def with_linear_backward(
+    results: Gradients, grad: Tensor, needs: int, call: gated_linear.Call
+) -> None:
+    gated_linear.backward(_activate, results, grad, needs, call)
 
 
 @kernel

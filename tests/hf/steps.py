@@ -13,7 +13,7 @@ import liger_ops
 from tests.support.checks import Recorder, as_tuple
 
 FUSED_LOSS, ATTENTION = "fused_linear_cross_entropy", "varlen_attention"
-# The losses, attention, LoRA and experts are composites, which reach the dispatcher as these.
+# The inner ops as which composites, and activations before a linear layer, reach the dispatcher.
 PUBLIC_NAMES = {
     "cross_entropy_rows": "cross_entropy",
     "linear_cross_entropy_rows": FUSED_LOSS,
@@ -24,8 +24,11 @@ PUBLIC_NAMES = {
     "linear_divergence_rows": "fused_linear_divergence",
     "linear_divergence_early": "fused_linear_divergence",
     "varlen_attention_forward": ATTENTION,
+    "swiglu_linear": "swiglu",
+    "geglu_linear": "geglu",
     "lora_projections": "lora_linear",
     "lora_mlp": "lora_linear",
+    "lora_mlp_finish": "lora_linear",
     "moe_experts_forward": "moe_experts",
 }
 

@@ -1,16 +1,21 @@
 """Which calls of projections in a user's own module are joined into one op."""
 
 import copy
+from functools import partial
 
 import peft
 import pytest
 import torch
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 import liger_ops
 
 from .adapters import lora_calls, lora_config
 from .steps import cpu_only
+from .test_down_projection import Checkpointed, Nested, gradients
 
 
 class _Projections(nn.Module):
@@ -67,3 +72,31 @@ def test_only_calls_that_see_the_same_input_are_joined(cls, calls):
     liger_ops.patch(patched)
     assert lora_calls(lambda: found.append(patched(x))) == calls
     torch.testing.assert_close(found[0], stock(x))
+
+
+@cpu_only
+@pytest.mark.parametrize(
+    ("policy", "forward", "again"),
+    [
+        (None, ["lora_mlp_start", "lora_mlp_finish"], ["lora_mlp_start"]),
+        ([torch.ops.liger.lora_mlp.default], ["lora_mlp"], []),
+    ],
+    ids=["plain", "selective"],
+)
+def test_a_compiled_checkpoint_does_not_repeat_the_last_product(policy, forward, again):
+    def note_ops(graph, inputs):
+        targets = [str(node.target).split(".") for node in graph.graph.nodes]
+        graphs.append([target[1] for target in targets if target[0] == "liger"])
+        return make_boxed_func(graph)
+
+    graphs, options = [], {"use_reentrant": False}
+    if policy:
+        options["context_fn"] = partial(create_selective_checkpoint_contexts, policy)
+    stock = peft.get_peft_model(Nested(), lora_config(["gate", "up", "down"])).base_model.model
+    patched = copy.deepcopy(stock)
+    liger_ops.patch(patched)
+    backend = aot_autograd(fw_compiler=note_ops, partition_fn=min_cut_rematerialization_partition)
+    compiled = torch.compile(Checkpointed(patched, **options), backend=backend, fullgraph=True)
+    expected = gradients(Checkpointed(stock, use_reentrant=False))
+    torch.testing.assert_close(gradients(compiled), expected)
+    assert graphs == [forward, [*again, "lora_mlp_backward"]]

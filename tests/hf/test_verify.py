@@ -36,8 +36,10 @@ def plant(monkeypatch):
         (op,) = (op for op in OPS if op.name == name)
 
         def wrong(body):
-            def call(*args):
+            def call(*args, deferred=None):
                 results = body(*args)
+                if deferred is not None:
+                    deferred.append(lambda: None)
                 for result in results if isinstance(results, (tuple, list)) else [results]:
                     if result is not None:
                         result.mul_(factor)
@@ -160,11 +162,11 @@ def test_the_figures_are_those_of_two_ordinary_steps(device):
 @pytest.mark.parametrize(
     ("op", "dtype", "factor"),
     [
-        ("swiglu", FP32, 1.005),
-        ("swiglu_backward", FP32, 1.005),
+        ("swiglu_linear", FP32, 1.005),
+        ("swiglu_linear_backward", FP32, 1.005),
         ("rope_backward", FP32, 1.005),
-        ("swiglu_backward", BF16, 1.25),
-        ("swiglu_backward", FP32, torch.nan),
+        ("swiglu_linear_backward", BF16, 1.25),
+        ("swiglu_linear_backward", FP32, torch.nan),
     ],
     ids=str,
 )
@@ -181,7 +183,7 @@ def test_a_model_too_big_to_upcast_gets_a_verdict(plant, monkeypatch, device):
     model, inputs = patched("llama", device).to(BF16), batch("plain", device)
     result = liger_ops.verify(model, **inputs)
     assert result and "does not fit in memory" in result.yardstick, result
-    plant("swiglu_backward", 1.25)
+    plant("swiglu_linear_backward", 1.25)
     assert not liger_ops.verify(model, **inputs)
 
 

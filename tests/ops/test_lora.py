@@ -1,5 +1,7 @@
 """What `lora_linear` promises beyond the generic tests, and the inner ops that `patch` calls."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -25,6 +27,9 @@ from tests.support.checks import (
 )
 from tests.support.inputs import BF16, F16, F32, F64, LAYOUTS, Maker
 from tests.support.op_table import OP, each_op
+from tests.support.records.lora import slots_of
+from torch_library_defs.core.op import OPS
+from torch_library_defs.lora import split_mlp
 
 LINEAR, MLP = OP["lora_linear"], OP["lora_mlp"]
 each_inner_op = each_op("lora_projections", "lora_mlp")
@@ -87,6 +92,18 @@ def test_second_derivatives_and_registration_of_inner_ops(op, reference):
             torch.Tensor, lambda x, t=trains: x.detach().requires_grad_(t and x.requires_grad), args
         )
         assert set(torch.library.opcheck(func, args, kwargs).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("variant", [0, 1])
+def test_the_mlp_in_two_ops_is_the_same(variant, backend, device):
+    def in_two(x, activation, **arguments):
+        return split_mlp.gated_mlp(x, slots_of(arguments), activation)
+
+    arguments = MLP.sample(Maker(device), **MLP.variant(variant))
+    torch.testing.assert_close(run(in_two, arguments), run(MLP.function, arguments))
+    for func, args, _, results in record(replace(MLP, inner=in_two), arguments)[:2]:
+        (op,) = (op for op in OPS if op.overload is func)
+        torch.testing.assert_close(results, as_tuple(op.decomposed(*args)), rtol=1e-4, atol=1e-4)
 
 
 def test_an_unused_projection_gives_its_adapter_no_gradient(backend, device):

@@ -27,7 +27,7 @@ from .products import (
 )
 from .projection import SUFFIXES, Projection, bind_projections
 
-_ARGUMENTS = f"str activation, Tensor x, bool rounds, {projection.SLOTS}"
+ARGUMENTS = f"str activation, Tensor x, bool rounds, {projection.SLOTS}"
 
 
 class Mlp(NamedTuple):
@@ -37,7 +37,7 @@ class Mlp(NamedTuple):
     rounds: bool
 
 
-def _check(call: Mlp, projections: list[Projection]) -> None:
+def check(call: Mlp, projections: list[Projection]) -> None:
     x = call.x
     checks.one_of("activation", call.activation, ACTIVATIONS)
     checks.rows("x", x)
@@ -51,7 +51,7 @@ def _check(call: Mlp, projections: list[Projection]) -> None:
     projection.check_projection(down, SUFFIXES[2], x, (*x.shape[:-1], gate.lora_b.shape[0]))
 
 
-def _allocate(call: Mlp, projections: list[Projection]) -> tuple[Tensor, ...]:
+def allocate(call: Mlp, projections: list[Projection]) -> tuple[Tensor, ...]:
     """The result, the three narrows, and the results of the base layers of gate and up."""
     x, (gate, up, down) = call.x, projections
     dtype = projection.adapter_dtype(x, call.rounds, projections)
@@ -59,24 +59,26 @@ def _allocate(call: Mlp, projections: list[Projection]) -> tuple[Tensor, ...]:
     return out, projection.empty_narrow(x, dtype, projections), *bases
 
 
-def _reference(call: Mlp, projections: list[Projection]) -> tuple[Tensor, ...]:
+def reference_with_hidden(call: Mlp, projections: list[Projection]) -> tuple[Tensor, ...]:
+    """The op's results, and then the activation's."""
     dtype = projection.adapter_dtype(call.x, call.rounds, projections)
     of_both = (projection.reference(call.x, each, dtype) for each in projections[:2])
     narrows, bases, (gate, up) = zip(*of_both, strict=True)
     hidden = gated_reference(gate, up, call.activation)
     down_narrow, _, out = projection.reference(hidden, projections[2], dtype)
-    return out, torch.cat((*narrows, down_narrow), -1), *bases
+    return out, torch.cat((*narrows, down_narrow), -1), *bases, hidden
 
 
 def _down_offset(projections: list[Projection]) -> int:
     return projections[0].lora_a.shape[0] + projections[1].lora_a.shape[0]
 
 
-def forward(
+def start(
     products: Products, results: Sequence[Tensor], call: Mlp, projections: list[Projection]
-) -> Callable[[], None]:
+) -> None:
+    """Fills the op's results, and then the activation's, with all but the base product of down."""
     x, narrow, gate_up, down = as_matrix(call.x), results[1], projections[:2], projections[2:]
-    out, *bases = map(as_matrix, (results[0], *results[2:]))
+    out, *bases, hidden = map(as_matrix, (results[0], *results[2:]))
     for base, each in zip(bases, gate_up, strict=True):
         assert each.weight is not None
         if each.bias is None:
@@ -84,18 +86,24 @@ def forward(
         else:
             torch.addmm(each.bias, x, compact(each.weight).t(), out=base)
     products.forward(narrow, 0, (), x, gate_up)
-    hidden = torch.empty_like(bases[0])
     products.gated(hidden, (), bases, narrow, gate_up, call.activation)
     products.forward(narrow, _down_offset(projections), [out], hidden, down)
-    return partial(add_base_products, [out], hidden, down)
+
+
+def forward(
+    products: Products, results: Sequence[Tensor], call: Mlp, projections: list[Projection]
+) -> Callable[[], None]:
+    hidden = torch.empty_like(results[2])
+    start(products, (*results, hidden), call, projections)
+    return partial(add_base_products, [as_matrix(results[0])], as_matrix(hidden), projections[2:])
 
 
 lora_mlp = Op(
-    f"lora_mlp({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"lora_mlp({ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
     bind=(Mlp, bind_projections),
-    check=_check,
-    allocate=_allocate,
-    reference=_reference,
+    check=check,
+    allocate=allocate,
+    reference=lambda call, projections: reference_with_hidden(call, projections)[:-1],
     kernel=partial(forward, PORTABLE),
     public_name=projection.NAME,
     defers=True,
@@ -111,7 +119,7 @@ class Upstream(NamedTuple):
 
 
 def _check_backward(upstream: Upstream, call: Mlp, projections: list[Projection]) -> None:
-    _check(call, projections)
+    check(call, projections)
     x, (gate, up, down) = call.x, projections
     projection.check_narrow(upstream.narrow, x, projections)
     results = ("grad", upstream.grad, down), ("gate", upstream.gate, gate), ("up", upstream.up, up)
@@ -125,7 +133,7 @@ def _allocate_backward(upstream: Upstream, call: Mlp, projections: list[Projecti
 
 def _reference_backward(upstream: Upstream, call: Mlp, projections: list[Projection]) -> Gradients:
     def mlp(x: Tensor, slots: list[Projection]) -> Tensor:
-        return _reference(call._replace(x=x), slots)[0]
+        return reference_with_hidden(call._replace(x=x), slots)[0]
 
     return projection.differentiate(mlp, call.x, projections, upstream.needs, [upstream.grad])
 
@@ -164,7 +172,7 @@ def backward(
 
 lora_mlp_backward = Op(
     "lora_mlp_backward(Tensor grad, int needs, Tensor narrow, Tensor gate, Tensor up, "
-    f"{_ARGUMENTS}) -> {projection.GRADIENTS}",
+    f"{ARGUMENTS}) -> {projection.GRADIENTS}",
     bind=(Upstream, Mlp, bind_projections),
     check=_check_backward,
     allocate=_allocate_backward,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_library_defs.lora import linear, mlp
+from torch_library_defs.lora import linear, mlp, split_mlp
 from torch_library_defs.lora.products import PORTABLE, Products, as_matrix
 from torch_library_defs.lora.projection import Grads, Projection
 
@@ -174,6 +174,11 @@ def project_backward(
 @kernel_for(mlp.lora_mlp)
 def gated_mlp(results: Any, call: mlp.Mlp, projections: list[Projection]) -> Any:
     return mlp.forward(_products_for(call.x, results[1], projections), results, call, projections)
+
+
+@kernel_for(split_mlp.lora_mlp_start)
+def start_gated_mlp(results: Any, call: mlp.Mlp, projections: list[Projection]) -> None:
+    mlp.start(_products_for(call.x, results[1], projections), results, call, projections)
 
 
 @kernel_for(mlp.lora_mlp_backward)

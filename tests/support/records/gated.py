@@ -1,5 +1,7 @@
 """The activations of MLPs."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 
@@ -14,6 +16,7 @@ from tests.support.records.record import (
     by_token_or_column,
     narrower,
 )
+from torch_library_defs import gated_linear
 
 BAD = (Bad("gate", as_integers, TypeError), Bad("up", lambda up: up[:1]))
 
@@ -36,6 +39,9 @@ SWIGLU = OpRecord(
     schemas="""
         swiglu(Tensor gate, Tensor up) -> Tensor
         swiglu_backward(Tensor grad, int needs, Tensor gate, Tensor up) -> (Tensor?, Tensor?)
+        swiglu_linear(Tensor gate, Tensor up, Tensor weight, Tensor? bias) -> Tensor
+        swiglu_linear_backward(Tensor grad, int needs, Tensor gate, Tensor up, Tensor weight,
+            Tensor? bias) -> (Tensor?, Tensor?, Tensor?, Tensor?)
     """,
     shardings=by_token_or_column("gate", "up"),
     odd_shapes=(
@@ -59,6 +65,9 @@ GEGLU = OpRecord(
         geglu(Tensor gate, Tensor up, str approximate="tanh") -> Tensor
         geglu_backward(Tensor grad, int needs, Tensor gate, Tensor up, str approximate="tanh")
             -> (Tensor?, Tensor?)
+        geglu_linear(Tensor gate, Tensor up, Tensor weight, Tensor? bias, str approximate) -> Tensor
+        geglu_linear_backward(Tensor grad, int needs, Tensor gate, Tensor up, Tensor weight,
+            Tensor? bias, str approximate) -> (Tensor?, Tensor?, Tensor?, Tensor?)
     """,
     shardings=by_token_or_column("gate", "up"),
     odd_shapes=(
@@ -67,6 +76,54 @@ GEGLU = OpRecord(
     ),
     many_tiles=(dict(seq=13, width=1153),),
     full_tiles=(dict(width=4096, approximate="tanh"),),
+)
+
+
+def _sample_with_linear(maker, batch, seq, width, outputs, with_bias, **options):
+    return dict(
+        gate=maker.activation(batch, seq, width, std=2.0),
+        up=maker.activation(batch, seq, width),
+        weight=maker.activation(outputs, width, std=(width or 1) ** -0.5),
+        bias=maker.activation(outputs) if with_bias else None,
+        **options,
+    )
+
+
+def swiglu_linear(gate, up, weight, bias):
+    return F.linear(swiglu(gate, up), weight, bias)
+
+
+# This record and the next serve `patch`, and are not public.
+SWIGLU_LINEAR = replace(
+    SWIGLU,
+    formula=swiglu_linear,
+    build=_sample_with_linear,
+    options={"width": WIDTHS, "outputs": (24, 11, 67), "with_bias": (True, False)},
+    bad=(
+        *BAD,
+        Bad("up", lambda up: up.double(), TypeError),
+        Bad("weight", narrower),
+        Bad("weight", lambda weight: weight.double(), TypeError),
+        Bad("bias", narrower),
+    ),
+    inner=lambda gate, up, weight, bias: gated_linear.swiglu_linear(gate, up, weight, bias),
+    gemm=True,
+)
+
+
+def geglu_linear(gate, up, weight, bias, approximate):
+    return F.linear(geglu(gate, up, approximate), weight, bias)
+
+
+GEGLU_LINEAR = replace(
+    SWIGLU_LINEAR,
+    formula=geglu_linear,
+    options={**SWIGLU_LINEAR.options, "approximate": GEGLU.options["approximate"]},
+    bad=(*SWIGLU_LINEAR.bad, Bad("approximate", "silu")),
+    inner=lambda gate, up, weight, bias, approximate: gated_linear.geglu_linear(
+        gate, up, weight, bias, approximate
+    ),
+    odd_shapes=GEGLU.odd_shapes,
 )
 
 

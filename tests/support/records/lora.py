@@ -101,6 +101,9 @@ LORA_LINEAR = OpRecord(
         lora_projections_backward(Tensor grad, Tensor? grad_2, Tensor? grad_3, int needs,
             Tensor narrow, {_SLOTS}) -> {_GRADIENTS}
         lora_mlp(str activation, {_SLOTS}) -> (Tensor, Tensor, Tensor, Tensor)
+        lora_mlp_start(str activation, {_SLOTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)
+        lora_mlp_finish(Tensor addend, Tensor narrow, Tensor gate, Tensor up, Tensor hidden,
+            str activation, {_SLOTS}) -> Tensor
         lora_mlp_backward(Tensor grad, int needs, Tensor narrow, Tensor gate,
             Tensor up, str activation, {_SLOTS}) -> {_GRADIENTS}
     """,
@@ -119,7 +122,7 @@ LORA_LINEAR = OpRecord(
 )
 
 
-def _slots(arguments):
+def slots_of(arguments):
     return [
         Projection(*(arguments.get(field + suffix) for field in Projection._fields))
         for suffix in SUFFIXES
@@ -153,7 +156,7 @@ def _sample_projections(
 
 
 def lora_projections(x, **arguments):
-    return tuple(_adapted(x, slot) for slot in _slots(arguments))
+    return tuple(_adapted(x, slot) for slot in slots_of(arguments))
 
 
 _SHARED = {name: values for name, values in _OPTIONS.items() if name != "masked"}
@@ -167,7 +170,7 @@ LORA_PROJECTIONS = replace(
         "masks": (_PLAIN, _MASKED, (False, False), (True, False), (False,), _PLAIN),
         "own_base": ((1,), (), (), (0, 1, 2), (0,)),
     },
-    inner=lambda x, **arguments: tuple(linear.project(x, _slots(arguments))),
+    inner=lambda x, **arguments: tuple(linear.project(x, slots_of(arguments))),
     odd_shapes=(OddShape(BF16, "unaligned", 3, 47, width=70, masks=_MASKED),),
     ahead_of_time=(),
 )
@@ -186,7 +189,7 @@ def _sample_mlp(
 
 
 def lora_mlp(x, activation, **arguments):
-    gate, up, down = _slots(arguments)
+    gate, up, down = slots_of(arguments)
     gate = _adapted(x, gate)
     gate = F.silu(gate) if activation == "silu" else F.gelu(gate, approximate=activation)
     return _adapted(gate * _adapted(x, up), down)
@@ -201,7 +204,7 @@ LORA_MLP = replace(
         "masks": (_PLAIN, _MASKED, _PLAIN, (False, True, False), (False, False, True)),
         "activation": ("silu", "tanh", "none"),
     },
-    inner=lambda x, activation, **arguments: mlp.gated_mlp(x, _slots(arguments), activation),
+    inner=lambda x, activation, **arguments: mlp.gated_mlp(x, slots_of(arguments), activation),
     odd_shapes=(OddShape(BF16, "contiguous", 3, 47, width=72, outputs=131, rank=12),),
     ahead_of_time=(),
 )

@@ -12,7 +12,7 @@ from ...engine import bindings, overwrites
 from ...engine.class_swap import EDITABLE, stock_class
 from ...engine.plan import Plan
 from ...engine.source import Method, load, mentions
-from . import fragments
+from . import fragments, projection
 from .probe import recognise
 from .runtime import (
     RELU_SQUARED,
@@ -151,6 +151,7 @@ def _rewrite(plan: Plan, method: Method) -> None:
     for product in _products(method):
         if not _rewrite_product(plan, method, product, product.left, product.right):
             _rewrite_product(plan, method, product, product.right, product.left)
+    plan.last_edits.append(partial(projection.edit, plan, method))
 
 
 def _looks_gated(plan: Plan) -> bool:

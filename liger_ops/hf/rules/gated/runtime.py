@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from liger_ops import functional
-from torch_library_defs.core.precision import autocasting
-from torch_library_defs.core.torch_internals import traces_checkpoint
+from torch_library_defs import gated, gated_linear
+from torch_library_defs.core.precision import autocast, autocasting, product_dtype
+from torch_library_defs.core.torch_internals import in_selective_checkpoint, traces_checkpoint
 
 from ...engine import bindings, fallback, guards
 from ...engine.class_swap import runs_as
@@ -97,6 +98,40 @@ def gated_product(form: ActivationForm, *, activation: Any, gate: Any, up: Any) 
         return ACTIVATIONS[form.kind](gate) * up
 
     return _recomputed(product, gate, up)
+
+
+def _trained_weights(layer: Any, code: str, gate: Any, up: Any) -> tuple[Any, Any] | None:
+    """The layer's weight and bias, if it would save its input and an op may do its work."""
+    if type(layer) is not nn.Linear or not (code and guards.can_bypass(layer)):
+        return None
+    weight, bias = layer.weight, layer.bias
+    if not (guards.plain_floats(gate, up, weight, bias) and weight.requires_grad):
+        return None
+    if weight.layout is not torch.strided or weight.dim() != 2 or bindings.changed(code):
+        return None
+    dtype, (outputs, width) = gate.dtype, weight.shape
+    if bias is not None and (bias.shape != (outputs,) or product_dtype(bias) is not dtype):
+        return None
+    fits = gate.shape[-1:] == (width,) and up.dtype is dtype and product_dtype(weight) is dtype
+    return (weight, bias) if fits else None
+
+
+def projected_product(
+    form: ActivationForm, code: str, layer: Any, *, activation: Any, gate: Any, up: Any
+) -> Any:
+    """`layer(activation(gate) * up)`. `code` is the key of nn.Linear's bindings, or empty."""
+    # Inductor recomputes the product by itself, and a selective checkpoint's policy names the
+    # layer's own product.
+    if not guards.compiling() and torch.is_grad_enabled() and form.kind in gated.ACTIVATIONS:
+        weights = _trained_weights(layer, code, gate, up)
+        if weights and not (why_not(form, activation, gate, up) or in_selective_checkpoint()):
+            operands = gate, up, *map(autocast, weights)
+            if form.kind == "silu":
+                return gated_linear.swiglu_linear(*operands)
+            return gated_linear.geglu_linear(*operands, form.kind)
+    product = gated_product(form, activation=activation, gate=gate, up=up)
+    del gate, up  # They live no longer than in the stock code.
+    return layer(product)
 
 
 def activate_alone(activation: Any, gate: Any) -> Any:

@@ -7,11 +7,10 @@ import ast
 from collections.abc import Iterator
 from typing import Any
 
-from torch import nn
-
 from ...engine.plan import Plan
 from ...engine.source import Method, load, mentions, walk
-from ..gated.runtime import gated_product
+from ..gated.projection import is_projection
+from ..gated.runtime import projected_product
 from .probe import has_adapters
 from .runtime import gated_mlp, project_together, take
 
@@ -19,15 +18,11 @@ from .runtime import gated_mlp, project_together, take
 _CONDITIONAL = (ast.IfExp, ast.BoolOp, ast.Compare, ast.Lambda, ast.comprehension, ast.NamedExpr)
 
 
-def _is_projection(module: Any) -> bool:
-    return isinstance(module, nn.Linear) or has_adapters(module)
-
-
 def _projected_name(method: Method, node: Any) -> str | None:
     """`x`, for a call `self.projection(x)`."""
     match node:
         case ast.Call(ast.Attribute(ast.Name(owner)) as function, [ast.Name(name)], []):
-            if owner == method.self_name and _is_projection(method.resolve(function)):
+            if owner == method.self_name and is_projection(method.resolve(function)):
                 return name
     return None
 
@@ -36,17 +31,16 @@ def _fuse_mlps(method: Method) -> None:
     """Looks for `self.down(...)` round a gated product that has been recognised."""
     for call in method.nodes(ast.Call):
         match call:
-            case ast.Call(ast.Attribute() as down, [ast.Call(helper, [form], keywords)], []) if (
-                method.constant_of(helper) is gated_product
+            case ast.Call(helper, [form, code, down], keywords) if (
+                method.constant_of(helper) is projected_product
             ):
                 operands: dict[Any, Any] = {keyword.arg: keyword.value for keyword in keywords}
                 gate, up = operands["gate"], operands["up"]
                 name = _projected_name(method, gate)
-                is_projection = _is_projection(method.resolve(down))
                 # In another order, dropout would draw its masks in another order.
                 in_order = keywords[-1].value is up
-                if is_projection and in_order and name and name == _projected_name(method, up):
-                    first = (form, operands["activation"], load(name))
+                if in_order and name and name == _projected_name(method, up):
+                    first = (form, code, operands["activation"], load(name))
                     method.replace(call, method.call(gated_mlp, *first, gate.func, up.func, down))
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from liger_ops.devices import has_lora_kernels
 from torch_library_defs.core.precision import autocasting, product_dtype
-from torch_library_defs.core.torch_internals import constant_while_tracing
+from torch_library_defs.core.torch_internals import constant_while_tracing, traces_plain_checkpoint
 from torch_library_defs.gated import ACTIVATIONS
-from torch_library_defs.lora import mlp
+from torch_library_defs.lora import mlp, split_mlp
 from torch_library_defs.lora.linear import project
 from torch_library_defs.lora.projection import SUFFIXES, adapter_dtype
 
@@ -83,15 +83,21 @@ def _whole_mlp(x: Any, modules: tuple[Any, ...]) -> list[Adapter] | None:
     )
 
 
-def gated_mlp(form: gated.ActivationForm, activation: Any, x: Any, *modules: Any) -> Any:
+def gated_mlp(form: gated.ActivationForm, code: str, activation: Any, x: Any, *modules: Any) -> Any:
     """`down(activation(gate(x)) * up(x))`, for the modules gate, up and down."""
     adapters = _whole_mlp(x, modules) if form.kind in ACTIVATIONS else None
     if adapters is not None and not gated.why_not(form, activation, x, x):
-        return mlp.gated_mlp(x, [layers.for_op(adapter, x) for adapter in adapters], form.kind)
+        # A selective checkpoint's policy names the whole op.
+        is_split = guards.compiling() and traces_plain_checkpoint()
+        run = split_mlp.gated_mlp if is_split else mlp.gated_mlp
+        return run(x, [layers.for_op(adapter, x) for adapter in adapters], form.kind)
     gate, up, down = modules
     results = project_together(x, gate, up)
-    return down(
-        gated.gated_product(
-            form, activation=activation, gate=take(results, 0, gate, x), up=take(results, 1, up, x)
-        )
+    return gated.projected_product(
+        form,
+        code,
+        down,
+        activation=activation,
+        gate=take(results, 0, gate, x),
+        up=take(results, 1, up, x),
     )
