@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -32,7 +33,7 @@ from liger_ops.bench.single_ops.record import Case, Shape
 from liger_ops.bench.single_ops.report import progress_line
 from liger_ops.bench.single_ops.suites import DEFAULT_SUITES, SUITES
 from liger_ops.bench.single_ops.trial import DTYPES
-from liger_ops.bench.single_ops.warm import warm_caches
+from liger_ops.bench.single_ops.warm import measure_in_workers
 
 # These suites have no cases of single ops, and run only when they are asked for.
 _STEPS, _FINETUNE, _TRAINERS = "steps", "finetune", "trainers"
@@ -71,7 +72,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="time --op at these shapes, such as 8192x4096, instead of a suite's",
     )
     add_choices("--dtype", list(DTYPES), "each case's own, mostly bf16")
-    add_choices("--impl", list(peers.IMPLEMENTATIONS), "all installed but inductor-autotune")
+    add_choices("--impl", list(peers.IMPLEMENTATIONS), "all installed")
     models = dict.fromkeys([*steps.MODELS, *(each.model.name for each in finetune.WORKLOADS)])
     add_choices("--model", list(models), "all; for --suite steps or finetune")
     parser.add_argument(
@@ -166,7 +167,7 @@ def _select_workloads(args: argparse.Namespace) -> list[finetune.Workload]:
 
 
 def _select_implementations(chosen: list[str] | None) -> list[str]:
-    names = list(dict.fromkeys(chosen or peers.DEFAULT_IMPLEMENTATIONS))
+    names = list(dict.fromkeys(chosen or peers.IMPLEMENTATIONS))
     if LIGER_KERNEL in names and find_spec("liger_kernel") is None:
         message = "liger-kernel is not installed (pip install liger-kernel)"
         if chosen:
@@ -237,15 +238,18 @@ def _time_cases(
 ) -> bool:
     warnings.filterwarnings("ignore", message="Torchinductor does not support code generation")
 
-    crashed = warm_caches(cases, implementations, args.jobs, probe, progress) if args.jobs else {}
+    measured: Iterator[tuple[Record, bool]]
+    if args.jobs:
+        measured = measure_in_workers(cases, implementations, args.jobs, probe, progress)
+    else:
+        measured = ((measure_case(case, implementations, probe, {}), False) for case in cases)
     succeeded = True
-    for index, case in enumerate(cases, 1):
-        record = measure_case(case, implementations, probe, crashed.get(case, {}))
+    for index, (case, (record, is_cut_short)) in enumerate(zip(cases, measured, strict=True), 1):
         results["cases"].append(record)
         if args.json:
             save(results, args.json)
         progress(f"timed {index}/{len(cases)} {case}: {progress_line(record)}")
-        succeeded &= "failed" not in record["implementations"].get(OURS, {})
+        succeeded &= not is_cut_short and "failed" not in record["implementations"].get(OURS, {})
         if is_broken(probe.device):
             progress("stopping: a kernel faulted the device; with --jobs such a kernel is skipped")
             return False

@@ -1,7 +1,12 @@
 """The whole benchmark at tiny shapes. Without a GPU, only the device's timer is replaced."""
 
+import contextlib
+import fcntl
 import json
+import multiprocessing
+import os
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -13,7 +18,8 @@ import liger_ops
 from liger_ops.__main__ import main
 from liger_ops.bench import cli, results
 from liger_ops.bench.probe import CudaProbe
-from liger_ops.bench.single_ops import measure, peers, suites, trial, warm
+from liger_ops.bench.single_ops import measure, peers, suites, trial, warm, worker
+from liger_ops.bench.single_ops.device_lock import DeviceLock
 from liger_ops.bench.single_ops.ops import OPS
 from liger_ops.bench.single_ops.record import Case
 
@@ -106,27 +112,66 @@ def test_every_other_op_is_in_a_further_suite(bench, tiny_suites, tmp_path):
 
 
 def work_under_test_settings(vec_isa_ok, *args):
-    """A worker with the test process's Inductor settings, which are part of the cache key."""
+    """A worker with the test process's Inductor settings, which may not compile while it times."""
     from torch._inductor import config
 
     from tests import conftest  # noqa: F401
 
-    config.cpp.vec_isa_ok = vec_isa_ok
-    warm._work(*args)
+    config.cpp.vec_isa_ok, measure.REPEATS = vec_isa_ok, 3
+    worker.measure_case = torch.compiler.set_stance("fail_on_recompile")(worker.measure_case)
+    worker.work(*args)
 
 
-def test_workers_fill_the_cache_that_timing_reads(bench, monkeypatch):
-    from torch._dynamo.utils import counters
+def test_workers_time_what_they_have_compiled(bench, monkeypatch):
     from torch._inductor import config
 
-    monkeypatch.setattr(warm, "_work", partial(work_under_test_settings, config.cpp.vec_isa_ok))
+    monkeypatch.setattr(warm, "work", partial(work_under_test_settings, config.cpp.vec_isa_ok))
     monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
-    before = counters["aot_autograd"]["autograd_cache_hit"]
     status, table, progress = bench("--op rope --shape 2x3x3x1x16 --impl ours inductor --jobs 1")
     assert status == 0
     assert "failed" not in table
-    assert "compiled 2/2 rope 2x3x3x1x16 bf16 ours\n" in progress
-    assert counters["aot_autograd"]["autograd_cache_hit"] == before + 1
+    assert "compiled 1/1 rope 2x3x3x1x16 bf16\n" in progress
+
+
+def test_a_worker_that_faults_or_dies_is_replaced(bench, monkeypatch):
+    def work(connection, implementations, *_):
+        while True:
+            method, case, *crashed = connection.recv()
+            if method == "prepare":
+                faults = case.shape[0] == 3
+                connection.send(({"eager": "no room", "ours": "bad address"}, faults))
+            elif case.shape[0] == 4:
+                os._exit(1)
+            else:
+                reason = f"crashed: {crashed[0]}"
+                connection.send((measure.failed_case(case, implementations, reason), False))
+
+    forking = multiprocessing.get_context("fork")
+    monkeypatch.setattr(multiprocessing, "get_context", lambda method: forking)
+    monkeypatch.setattr(warm, "work", work)
+    monkeypatch.setattr(warm, "_EXIT_SECONDS", 0.0)
+    status, table, progress = bench("--op swiglu --shape 4x8 3x8 2x8 --impl ours --jobs 1")
+    assert status == 1
+    assert "compiled 3/3 swiglu 2x8 bf16; eager: no room" in progress
+    assert "4x8 bf16: not run: the worker died" in table
+    assert "3x8 bf16: not run: crashed: {'ours': 'bad address'}" in table
+    assert "2x8 bf16: not run: crashed: {}" in table
+
+
+def test_the_device_lock_is_let_go_and_taken_back(tmp_path):
+    def is_free():
+        with (tmp_path / "lock").open() as file, contextlib.suppress(BlockingIOError):
+            return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB) is None
+        return False
+
+    lock = DeviceLock(tmp_path / "lock", torch.device("cpu"))
+    with lock.held():
+        with lock.held(False):
+            assert is_free() and not lock.held()(is_free)() and is_free()
+        with ThreadPoolExecutor() as pool:
+            assert not pool.submit(lock.held(False)(is_free)).result()
+        assert not is_free()
+    assert is_free()
 
 
 @pytest.mark.gpu

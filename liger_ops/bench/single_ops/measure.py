@@ -4,6 +4,7 @@ import gc
 import time
 from collections.abc import Callable, Mapping, Sequence
 from statistics import median
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -103,8 +104,7 @@ def _time_host(trial: Trial, device: torch.device) -> Record:
     return {"host_forward_us": forward, "host_backward_us": per_call(both) - forward}
 
 
-def _measure(implementation: str, inputs: Inputs, wanted: list[Tensor], probe: Probe) -> Record:
-    case, trial = inputs.case, Trial(implementation, inputs)
+def _measure(trial: Trial, case: Case, wanted: list[Tensor], probe: Probe) -> Record:
     error = largest_error(trial, wanted)
     if not error <= TOLERANCES[case.dtype]:  # NaN fails too
         return {"failed": f"wrong result: relative error {error:.2g}"}
@@ -114,12 +114,10 @@ def _measure(implementation: str, inputs: Inputs, wanted: list[Tensor], probe: P
     return {"error": error, **_time_device(trial, probe, repeats)}
 
 
-def measure_case(
-    case: Case, implementations: Sequence[str], probe: Probe, crashed: Mapping[str, str]
-) -> Record:
-    """The case's JSON record. Implementations in `crashed` are failed without being run."""
-    timings: Record = {}
-    record: Record = {
+def failed_case(case: Case, implementations: Sequence[str], reason: str) -> Record:
+    """The JSON record of a case that has not run."""
+    offered = [name for name in implementations if peers.offers(name, case.op)]
+    return {
         "op": case.op,
         "shape": list(case.shape),
         "dtype": case.dtype,
@@ -128,19 +126,32 @@ def measure_case(
         "bar": None,
         "memory_bar": None,
         "floor": None,
-        "implementations": timings,
+        "implementations": {name: {"failed": f"not run: {reason}"} for name in offered},
     }
-    implementations = [name for name in implementations if peers.offers(name, case.op)]
+
+
+def measure_case(
+    case: Case,
+    implementations: Sequence[str],
+    probe: Probe,
+    crashed: Mapping[str, str],
+    built: Mapping[str, Callable[..., Any]] | None = None,
+) -> Record:
+    """The case's JSON record. Implementations in `crashed` are failed without being run.
+
+    `built` holds those that have been compiled for the case already.
+    """
     torch.cuda.empty_cache()
     try:
         inputs = make_inputs(case, probe.device)
         wanted = expected(inputs)
-        record["floor"] = None if case.host else _floor(inputs, probe)
+        floor = None if case.host else _floor(inputs, probe)
     except Exception as error:  # most likely, the case is too large for the card
-        timings |= {name: {"failed": f"not run: {describe(error)}"} for name in implementations}
-        return record
+        return failed_case(case, implementations, describe(error))
 
-    for name in implementations:
+    record = failed_case(case, implementations, "a kernel faulted the device")
+    record["floor"], timings = floor, record["implementations"]
+    for name in timings:
         if name in crashed:
             timings[name] = {"failed": crashed[name]}
             continue
@@ -148,7 +159,9 @@ def measure_case(
             gc.collect()
             torch.cuda.empty_cache()
         try:
-            timings[name] = _measure(name, inputs, wanted, probe)
+            timings[name] = _measure(
+                Trial(name, inputs, (built or {}).get(name)), case, wanted, probe
+            )
         except Exception as error:
             timings[name] = {"failed": describe(error)}
             if is_broken(probe.device):

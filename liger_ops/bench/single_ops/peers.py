@@ -1,6 +1,7 @@
 """The implementations to compare, each as a function of an op's benchmark inputs."""
 
 from collections.abc import Callable, Sequence
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -11,26 +12,34 @@ from liger_ops.bench.results import LIGER_KERNEL, OURS
 from liger_ops.bench.single_ops.ops import OPS
 from liger_ops.bench.single_ops.record import Op
 
-DEFAULT_IMPLEMENTATIONS = (OURS, "eager", "aten", "inductor", LIGER_KERNEL)
-IMPLEMENTATIONS = (*DEFAULT_IMPLEMENTATIONS, "inductor-autotune")
+IMPLEMENTATIONS = (OURS, "eager", "aten", "inductor", "inductor-autotune", LIGER_KERNEL)
+# Those that compile at their first call.
+COMPILED = (OURS, "inductor", "inductor-autotune", LIGER_KERNEL)
 
 
 def as_list(results: Tensor | Sequence[Tensor]) -> list[Tensor]:
     return [results] if isinstance(results, Tensor) else list(results)
 
 
+def _compile(formula: Any, mode: str | None) -> Callable[..., Any]:
+    # Dynamo stores and counts graphs by code object, so each case gets a copy of its own.
+    code, defaults = formula.__code__.replace(), formula.__defaults__
+    own = FunctionType(code, formula.__globals__, None, defaults, formula.__closure__)
+    own.__kwdefaults__ = formula.__kwdefaults__
+    return torch.compile(own, fullgraph=True, dynamic=False, mode=mode)
+
+
 def _inductor(op: Op, mode: str | None) -> Callable[..., Any]:
-    # Without a reset, the ninth shape of a formula would exceed Dynamo's recompile limit.
-    torch.compiler.reset()
     if not op.heads_first:
-        return torch.compile(op.eager, fullgraph=True, dynamic=False, mode=mode)
+        is_function = isinstance(op.eager, FunctionType)
+        return _compile(op.eager if is_function else lambda *args: op.eager(*args), mode)
 
     # A compiled backward first makes its upstream gradients contiguous. Inside a model it would
     # pay no such copy, so the graph returns contiguous results, which are transposed outside it.
     def in_memory_order(*args: Any) -> list[Tensor]:
         return [result.transpose(1, 2) for result in as_list(op.eager(*args))]
 
-    compiled = torch.compile(in_memory_order, fullgraph=True, dynamic=False, mode=mode)
+    compiled = _compile(in_memory_order, mode)
     return lambda *args: [result.transpose(1, 2) for result in compiled(*args)]
 
 

@@ -1,7 +1,7 @@
 """A case's inputs, one implementation run on them, and the check of its results."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,8 +56,10 @@ def make_inputs(case: Case, device: torch.device) -> Inputs:
 class Trial:
     """One implementation on one case. Each run is `prepare`, `forward`, then `backward`."""
 
-    def __init__(self, implementation: str, inputs: Inputs) -> None:
-        self._function = peers.build(implementation, inputs.case.op)
+    def __init__(
+        self, implementation: str, inputs: Inputs, built: Callable[..., Any] | None = None
+    ) -> None:
+        self._function = built or peers.build(implementation, inputs.case.op)
         self._args, self._upstream = inputs.args, inputs.upstream
         self._restore: list[tuple[Tensor, Tensor]] = []
         if implementation == LIGER_KERNEL:  # it overwrites inputs and upstream gradients
