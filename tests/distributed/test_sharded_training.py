@@ -139,7 +139,7 @@ def ops_run_by(model):
     return {func.name().removeprefix("liger::") for func, *_ in recorder.calls}
 
 
-PATCHED = {"embedding", "rms_norm", "rope", "swiglu", "linear_cross_entropy_total"}
+PATCHED = {"embedding", "rms_norm", "rope", "swiglu_linear", "linear_cross_entropy_total"}
 
 
 def check_ddp(patch_first, tied, backend):
