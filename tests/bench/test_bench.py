@@ -18,7 +18,7 @@ import liger_ops
 from liger_ops.__main__ import main
 from liger_ops.bench import cli, results
 from liger_ops.bench.probe import CudaProbe
-from liger_ops.bench.single_ops import measure, peers, suites, trial, warm, worker
+from liger_ops.bench.single_ops import measure, peers, screening, suites, trial, warm, worker
 from liger_ops.bench.single_ops.device_lock import DeviceLock
 from liger_ops.bench.single_ops.ops import OPS
 from liger_ops.bench.single_ops.record import Case
@@ -156,6 +156,20 @@ def test_a_worker_that_faults_or_dies_is_replaced(bench, monkeypatch):
     assert "4x8 bf16: not run: the worker died" in table
     assert "3x8 bf16: not run: crashed: {'ours': 'bad address'}" in table
     assert "2x8 bf16: not run: crashed: {}" in table
+
+
+def test_only_long_products_far_behind_the_best_are_timed_once(monkeypatch):
+    monkeypatch.setattr(screening, "_second_run_ms", lambda run: run())
+    screen, repeated = screening.Screen(), []
+    benchmark = screen.timing(lambda run: repeated.append(run()) or run())
+
+    def time_all(*times):
+        assert [benchmark(lambda ms=ms: ms) for ms in times] == list(times)
+
+    screen.choice()(time_all)(10, 16, 14, 4, 7)
+    screen.choice()(time_all)(30, 0.5, 5)
+    time_all(2, 9)
+    assert repeated == [10, 14, 4, 30, 0.5, 5, 2, 9]
 
 
 def test_the_device_lock_is_let_go_and_taken_back(tmp_path):

@@ -235,17 +235,24 @@ def traces_plain_checkpoint() -> bool:
     )
 
 
+def tracing_backend() -> Any:
+    """The wrapper that torch.compile made of the backend for which Dynamo is tracing."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    backend: Any = InstructionTranslator.current_tx().output.compiler_fn
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    return backend
+
+
 @constant_while_tracing
 def _traces_for_static_shapes() -> bool:
-    from torch._dynamo.symbolic_convert import InstructionTranslator
     from torch._inductor import config
 
     # This is asked outside traced code, where torch 2.11 would always answer True.
     if torch.compiler.is_exporting():
         return True
-    backend: Any = InstructionTranslator.current_tx().output.compiler_fn
-    while hasattr(backend, "_torchdynamo_orig_backend"):
-        backend = backend._torchdynamo_orig_backend
+    backend = tracing_backend()
     options = getattr(backend, "config", None)
     if isinstance(options, dict) and "triton.cudagraphs" in options:
         return options["triton.cudagraphs"]
@@ -509,8 +516,8 @@ def tune_on_device_copies() -> None:
     autotuner.copy_args_to_cpu_if_needed = lambda *args, **kwargs: {}
 
 
-def decorate_compiler(tracing: Callable[..., Any], timing: Callable[..., Any]) -> None:
-    """Decorates the compilation of a frame, and each place in which Inductor times kernels."""
+def decorate_compiler(choosing: Any, timing: Any, tracing: Any = lambda function: function) -> None:
+    """Decorates Inductor's choice of a product's kernel, its timing of any kernel, and Dynamo."""
     from torch._dynamo import convert_frame
     from torch._inductor.runtime.benchmarking import benchmarker
     from torch._inductor.select_algorithm import AlgorithmSelectorCache
@@ -518,7 +525,7 @@ def decorate_compiler(tracing: Callable[..., Any], timing: Callable[..., Any]) -
     for owner, name, decorate in (
         (convert_frame, "_compile", tracing),
         (benchmarker, "benchmark_gpu", timing),
-        (AlgorithmSelectorCache, "benchmark_in_current_process", timing),
+        (AlgorithmSelectorCache, "benchmark_in_current_process", choosing),
     ):
         decorated = decorate(getattr(owner, name))
         setattr(owner, name, staticmethod(decorated) if isinstance(owner, type) else decorated)

@@ -17,6 +17,7 @@ from liger_ops.bench.single_ops import peers
 from liger_ops.bench.single_ops.device_lock import DeviceLock
 from liger_ops.bench.single_ops.measure import measure_case
 from liger_ops.bench.single_ops.record import Case
+from liger_ops.bench.single_ops.screening import Screen
 from liger_ops.bench.single_ops.trial import Inputs, Trial, make_inputs
 from torch_library_defs.core import torch_internals
 
@@ -36,6 +37,8 @@ class Worker:
         torch_internals.compile_in_process()  # or each worker would start a pool of its own
         torch_internals.compile_backward_with_forward()  # where the lock is not held
         torch_internals.tune_on_device_copies()
+        screen = Screen()
+        torch_internals.decorate_compiler(screen.choice(), screen.timing)
         self.lock.let_go_while_compiling()
         # These take seconds, for which the lock should not be held.
         synchronize(device)
