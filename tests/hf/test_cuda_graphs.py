@@ -119,7 +119,7 @@ def test_replays_follow_batches_and_weights(graphs):
         weight.data = 2 * weight.data
     for _ in range(3):
         compare(models, step, padded(14))
-    assert graphs(patched).captures == 3
+    assert graphs(patched).captures == 4  # New pools begin with the largest bucket.
     assert counters["stats"]["unique_graphs"] == 1
 
     loss = patched(**padded(14)).loss

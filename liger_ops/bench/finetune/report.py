@@ -37,7 +37,7 @@ def _over_expert(run: Record, runs: Sequence[Record]) -> str:
 
 
 def rows(runs: Sequence[Record]) -> Rows:
-    header = ["tokens/s", "ms", "peak GiB", "over expert", "/ base products"]
+    header = ["tokens/s", "ms", "peak GiB", "over expert", "/ base products", "/ device busy"]
     header += ["first pass, s", "graphs", "breaks"]
     table = [["Workload", "Set-up", *header, "check"]]
     for run in runs:
@@ -45,7 +45,8 @@ def rows(runs: Sequence[Record]) -> Rows:
         if "failed" not in run:
             cells = [f"{tokens_per_second(run):,.0f}", f"{run['ms']:.1f}"]
             cells += [f"{run['peak_bytes'] / 2**30:.2f}", _over_expert(run, runs)]
-            cells.append(f"{run['ms'] / run['products_ms']:.2f}" if "products_ms" in run else "-")
+            for floor in ("products_ms", "busy_ms"):
+                cells.append(f"{run['ms'] / run[floor]:.2f}" if floor in run else "-")
             if run["compiled"]:
                 graphs = f"{run['graphs']} for {run['shapes']} shapes"
                 cells += [f"{run['first_pass_s']:.0f}", graphs, str(run["graph_breaks"])]

@@ -5,7 +5,7 @@ import gc
 import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,11 +14,13 @@ from torch import Tensor
 
 from liger_ops.bench.finetune.base_products import base_products
 from liger_ops.bench.finetune.report import progress_line
-from liger_ops.bench.finetune.setups import Task
-from liger_ops.bench.probe import synchronize
+from liger_ops.bench.finetune.setups import PATCHED_LAYERS, Task
+from liger_ops.bench.probe import busy_seconds, peak_with_pools, synchronize
 from liger_ops.bench.results import Record
 from liger_ops.bench.steps.tasks import PATCHED, Settings
 from liger_ops.bench.steps.worker import Suite, Turn, compile_counts, gradient_norm, needs_dry_run
+from liger_ops.hf.engine.class_swap import RUNTIME_STATE
+from liger_ops.hf.rules.decoder.monitor import Monitor
 from torch_library_defs.core import torch_internals
 
 BATCHES = 8
@@ -35,6 +37,18 @@ def _with_lora(model: Any) -> Any:
     torch.manual_seed(0)
     config = peft.LoraConfig(r=_LORA_RANK, lora_alpha=2 * _LORA_RANK, target_modules="all-linear")
     return peft.get_peft_model(model, config)
+
+
+@contextlib.contextmanager
+def _without_cuda_graphs(model: Any) -> Iterator[None]:
+    """Whether they pay is decided by timing, which a shared machine would upset."""
+    states = (vars(module).get(RUNTIME_STATE) for module in model.modules())
+    held = {state: state.graphs for state in states if isinstance(state, Monitor)}
+    for monitor in held:
+        monitor.graphs = None
+    yield
+    for monitor, graphs in held.items():
+        monitor.graphs = graphs
 
 
 class Finetuning:
@@ -87,6 +101,11 @@ class Finetuning:
 
         return self._seconds_of(steps)
 
+    def outcome(self) -> Record:
+        """What is compared between set-ups."""
+        loss = self.step(self.batches[0]).item()
+        return {"loss": loss, "gradient_norm": gradient_norm(self.parameters)}
+
     def base_product_seconds(self, rounds: int) -> float:
         """The best pass over the batches' base products alone."""
         run = base_products(self.model, self.task.workload, BATCHES)
@@ -130,7 +149,8 @@ def _measure(task: Task, settings: Settings, turn: Turn) -> tuple[Finetuning, Re
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=caches.name, TRITON_CACHE_DIR=caches.name)
         training = Finetuning(task, settings)
         training.cache_folder = caches
-        figures["first_pass_s"] = training.seconds_on_shared_device(training.batches)
+        with _without_cuda_graphs(training.model):
+            figures["first_pass_s"] = training.seconds_on_shared_device(training.batches)
         figures["shapes"] = BATCHES if setup.whole else SHAPES
         turn.wait()
     else:
@@ -140,17 +160,21 @@ def _measure(task: Task, settings: Settings, turn: Turn) -> tuple[Finetuning, Re
             torch.cuda.empty_cache()
         turn.wait()
         training = Finetuning(task, settings)
-    # These come before any update, so that they can be compared between set-ups.
-    figures["loss"] = training.step(training.batches[0]).item()
-    figures["gradient_norm"] = gradient_norm(training.parameters)
     if task.workload.optimizer:
+        figures |= training.outcome()  # Updates would make the set-ups drift apart.
         training.optimizer = torch.optim.AdamW(training.parameters, _LEARNING_RATE, fused=True)
     training.seconds(training.batches)
-    on_gpu = training.device.type == "cuda"
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats(training.device)
-    passes = [training.seconds(training.batches) for _ in range(settings.rounds)]
-    peak = torch.cuda.max_memory_allocated(training.device) if on_gpu else 0
+    on_gpu, passes = training.device.type == "cuda", []
+    for _ in range(settings.rounds):
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats(training.device)
+        passes.append(training.seconds(training.batches))
+    peak = peak_with_pools(training.device) if on_gpu else 0
+    if not task.workload.optimizer:
+        figures |= training.outcome()
+    if on_gpu and setup.name == PATCHED_LAYERS:
+        busy = busy_seconds(lambda: training.seconds(training.batches), training.device)
+        figures["busy_ms"] = busy * 1e3 / BATCHES
     if task.workload.lora and setup.name.startswith(PATCHED):
         figures["products_ms"] = training.base_product_seconds(settings.rounds) * 1e3 / BATCHES
     training.seconds([training.batch(i) for i in range(BATCHES, figures.get("shapes", 0))])

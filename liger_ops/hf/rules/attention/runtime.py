@@ -4,6 +4,7 @@ A query is "fully masked" if it sees no key at all, as the padding at the start 
 """
 
 import operator
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -75,6 +76,32 @@ def layout_of_whole_rows(batch_size: int, length: int, device: torch.device) -> 
     return VarlenLayout(cu_seqlens, length)
 
 
+def _after_leading_padding(inputs: MaskInputs, real: Tensor) -> Tensor:
+    """A causal row has two documents: what precedes its first real token, and the rest."""
+    return real.cumsum(1) > 0 if inputs.causal else torch.ones_like(real)
+
+
+def count_tokens(inputs: MaskInputs, keep: Tensor) -> tuple[Tensor, VarlenLayout]:
+    """The flat indices of a padded batch's tokens to keep, and their layout, in eager mode.
+
+    It waits for the device once. The device is idle from then on, so few launches follow.
+    """
+    assert inputs.real is not None
+    rest = _after_leading_padding(inputs, inputs.real)
+    padded, kept_first = rest & ~inputs.real, torch.argsort(~keep.flatten(), stable=True)
+    *by_document, padding_counts = (torch.stack((~rest, rest, padded)) & keep).sum(2).tolist()
+    lengths = [length for row in zip(*by_document, strict=True) for length in row if length]
+    offsets = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device="cpu")
+    kept = kept_first[: sum(lengths)]
+    # Every layer is spared the work for a part that is empty.
+    return kept, VarlenLayout(
+        offsets.to(keep.device, non_blocking=True),
+        max(lengths),
+        true_indices(padded.flatten()[kept]) if any(padding_counts) else None,
+        ~rest.flatten()[kept] if any(by_document[0]) else None,
+    )
+
+
 def find_layout(inputs: MaskInputs, kept: Tensor | None) -> VarlenLayout:
     """The layout of a padded or packed batch. Finding it waits for the device."""
 
@@ -82,10 +109,9 @@ def find_layout(inputs: MaskInputs, kept: Tensor | None) -> VarlenLayout:
         return grid.flatten() if kept is None else grid.flatten()[kept]
 
     real = inputs.real
-    ids = inputs.document_ids
-    if real is not None:
-        # A causal row has two documents: what precedes its first real token, and the rest.
-        ids = real.cumsum(1) > 0 if inputs.causal else torch.ones_like(real)
+    if real is not None and kept is None and not guards.compiling():
+        return count_tokens(inputs, torch.ones_like(real))[1]
+    ids = inputs.document_ids if real is None else _after_leading_padding(inputs, real)
     assert ids is not None
     batch_size, length = ids.shape
     # With these added, no two rows have an id in common.
@@ -93,13 +119,8 @@ def find_layout(inputs: MaskInputs, kept: Tensor | None) -> VarlenLayout:
     cu_seqlens, max_seqlen = find_runs(of_kept_tokens(ids + row_offsets))
     if real is None:
         return VarlenLayout(cu_seqlens, max_seqlen)
-    leading, padded = of_kept_tokens(~ids), of_kept_tokens(ids & ~real)
-    if guards.compiling():
-        return VarlenLayout(cu_seqlens, max_seqlen, true_indices(padded), leading)
-    # Eager mode can look at the data, and spare every layer the work for a part that is empty.
-    any_padded, any_leading = torch.stack((padded, leading)).any(1).tolist()
-    padding = true_indices(padded) if any_padded else None
-    return VarlenLayout(cu_seqlens, max_seqlen, padding, leading if any_leading else None)
+    padding = true_indices(of_kept_tokens(ids & ~real))
+    return VarlenLayout(cu_seqlens, max_seqlen, padding, of_kept_tokens(~ids))
 
 
 def without_padding(grid: Tensor, kept: Tensor) -> Tensor:

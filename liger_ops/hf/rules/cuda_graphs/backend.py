@@ -9,6 +9,8 @@ from torch import Tensor, fx, nn
 from torch_library_defs.core.op import NAMESPACE
 from torch_library_defs.core.torch_internals import (
     compile_with_inductor,
+    constant_while_tracing,
+    tracing_backend,
     version_of,
     without_donated_buffers,
 )
@@ -81,3 +83,9 @@ def compile_graph(
     why_not_replayed = _why_not_traceable(module)
     with without_donated_buffers():
         return CompiledGraph(compile_with_inductor(module, inputs, options), why_not_replayed)
+
+
+@constant_while_tracing
+def traces_layer() -> bool:
+    """Whether the code that Dynamo is tracing is bound for `compile_graph`."""
+    return getattr(tracing_backend(), "compiler_fn", None) is compile_graph

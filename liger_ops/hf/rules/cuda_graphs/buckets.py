@@ -44,18 +44,19 @@ class Batch(NamedTuple):
         layout = self.layout
         return layout is None or (layout.cu_seqlens.shape[0] - 1) * layout.max_seqlen == self.tokens
 
-    def in_bucket(self) -> "Batch":
+    def in_bucket(self, at_least: int = 0) -> "Batch":
         """For one row with a layout."""
         assert self.layout is not None
         offsets, longest, _, masked = self.layout
-        step = max(_step(self.length - 1, _TOKEN_DIGITS), _LEAST_STEP)
-        filler = -self.length % step
+        wanted = max(self.length, at_least)
+        step = max(_step(wanted - 1, _TOKEN_DIGITS), _LEAST_STEP)
+        filler = wanted + -wanted % step - self.length
         # The first added document is the filler, and any others are empty.
         documents = offsets.shape[0]
         added = 1 + -documents % _step(documents, _DOCUMENT_DIGITS)
         layout = VarlenLayout(
             F.pad(offsets, (0, added), value=self.length + filler),
-            1 << (max(longest, step) - 1).bit_length(),
+            1 << (max(longest, step, filler) - 1).bit_length(),
             fully_masked=None if masked is None else F.pad(masked, (0, filler)),
         )
         return Batch(1, self.length + filler, layout)

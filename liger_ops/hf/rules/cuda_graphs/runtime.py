@@ -43,7 +43,8 @@ class LayerGraphs:
         # For each shape, the calls of a pass in their order. All of them share the pools.
         self._shapes: dict[Hashable, list[Replay]] = {}
         self._pools: pools.Pools | None = None
-        self._capacity = 0
+        # The most tokens that the pools are made for, and that any pass has had.
+        self._capacity = self._most_tokens = 0
         # The last pass that used the pools, and the last shape, before any filler.
         self._pass: Pass | None = None
         self._last_shape: Hashable = None
@@ -105,12 +106,14 @@ class LayerGraphs:
             self.refuse(reason)
             return batch
         repeats, self._last_shape = batch.shape() == self._last_shape, batch.shape()
+        self._most_tokens = max(self._most_tokens, batch.tokens)
         has_bucket = may_add_filler and batch.layout is not None
         if self._is_ready() and not (has_bucket or repeats or batch.shape() in self._shapes):
             self.refuse("the batches vary in shape, and cannot be filled up to a bucket")
         elif self._is_ready():
             if has_bucket and not (repeats and batch.is_uniform()):
-                batch = batch.in_bucket()
+                # New pools start at full size, since growing them drops all graphs.
+                batch = batch.in_bucket(self._most_tokens if self._pools is None else 0)
             if (shape := batch.shape()) in self._shapes:
                 self._replays = self._shapes[shape]
                 self._pass = Pass(self._replays)

@@ -25,6 +25,7 @@ from .mask_arguments import (
     read_mask_inputs,
     why_not_replaced,
 )
+from .tokens import TokenRow
 
 # The keyword under which a decoder's edited `forward` gets its `DecoderCall`.
 CALL_KEYWORD = "liger_call"
@@ -92,15 +93,12 @@ class DecoderCall:
         self._arguments: dict[str, Any] = {}
         # The flat indices of the tokens that the layers get, once the padding has been removed.
         self.kept: Tensor | None = None
-        # The same followed by any filler, and the number of tokens before that filler.
-        self._taken: Tensor | None = None
-        self._before_filler: int | None = None
+        # The tokens that the layers get, if they are not the batch's own.
+        self._row: TokenRow | None = None
         self._layout: VarlenLayout | None = None
         self._has_built_mask = self._has_window = self._has_mixers = False
         # Whether something stands in for a mask. Every token's logits are wanted then.
         self.has_replaced_mask = False
-        # By id, each tensor and its kept tokens. Holding the tensor stops its id from being reused.
-        self._gathered: dict[int, tuple[Tensor, Tensor]] = {}
 
     def _probed(self, create: Any, config: Any) -> tuple[MaskFunction | None, int | None]:
         """The probed mask function that it is, if any, and its window."""
@@ -205,7 +203,7 @@ class DecoderCall:
         if form is not None and self._layout is None:
             self._layout = self._find_layout()
         warns = ("attention", "") in self.permissions.promised
-        has_filler = self._before_filler is not None
+        has_filler = self._row is not None and self._row.has_filler
         return DocumentMask(inputs, window, self.kept, form, self._layout, warns, has_filler)
 
     def _tokens_to_keep(self, real: Tensor) -> Tensor:
@@ -223,13 +221,17 @@ class DecoderCall:
         return keep
 
     def _find_kept(self, grid: Tensor) -> Tensor | None:
-        real = None if self.inputs is None else self.inputs.real
-        if not self.may_unpad or real is None or grid.shape[:2] != real.shape:
+        inputs, has_target = self.inputs, self.permissions.has_target
+        if not self.may_unpad or inputs is None or inputs.real is None:
             return None
-        has_target = self.permissions.has_target
-        if has_target is not None and has_target.shape != real.shape:
+        shape = inputs.real.shape
+        if grid.shape[:2] != shape or (has_target is not None and has_target.shape != shape):
             return None
-        return true_indices(self._tokens_to_keep(real).flatten(), 2)
+        keep = self._tokens_to_keep(inputs.real)
+        if guards.compiling() or self.permissions.form is None:
+            return true_indices(keep.flatten(), 2)
+        kept, self._layout = attention.count_tokens(inputs, keep)
+        return kept
 
     def _may_add_filler(self, grid: Tensor) -> bool:
         """Whether the layers get one row of documents, and treat nothing else by its position."""
@@ -246,25 +248,26 @@ class DecoderCall:
         batch = Batch(*rows, self._layout)
         bucket = graphs.start(grid, batch, self._may_add_filler(grid))
         if bucket is not batch:
-            self._layout, self._before_filler = bucket.layout, batch.length
-            taken = (
-                torch.arange(batch.length, device=grid.device) if self.kept is None else self.kept
-            )
-            # Filler repeats the first token, since some norms have no gradient at zero.
-            self._taken = torch.cat((taken, taken[:1].expand(bucket.length - batch.length)))
+            if self._row is None:
+                every_token = torch.arange(batch.length, device=grid.device)
+                self._row = TokenRow(
+                    every_token, None, batch.length, self.permissions.streams_first
+                )
+            self._layout = bucket.layout
+            self._row.add_filler(bucket.length - batch.length)
 
     def before_layers(self, hidden: Tensor) -> Tensor:
         """Removes the padding, if that is allowed, and adds what CUDA graphs need."""
         if not self._has_built_mask:
             self._warn(("attention", "unpad"), UNUSUAL_MASK)
-        grid = hidden.movedim(0, 2) if self.permissions.streams_first else hidden
-        self.kept = self._taken = self._find_kept(grid)
+        streams_first = self.permissions.streams_first
+        grid = hidden.movedim(0, 2) if streams_first else hidden
+        self.kept = self._find_kept(grid)
+        if self.kept is not None and self.inputs is not None:
+            self._row = TokenRow(self.kept, self.inputs.real, grid.shape[1], streams_first)
         if self._graphs is not None:
             self._start_graphs(self._graphs, grid)
-        if self._taken is None:
-            return hidden
-        row = attention.without_padding(grid, self._taken)
-        return row.movedim(2, 0).contiguous() if self.permissions.streams_first else row
+        return hidden if self._row is None else self._row.of_states(hidden)
 
     def for_layer(self, value: Any) -> Any:
         """Adapts an argument of a layer to the tokens that the layer gets."""
@@ -279,7 +282,7 @@ class DecoderCall:
             return {name: self.for_layer(item) for name, item in value.items()}
         if is_cache(value):
             return None if self.kept is not None or self.permissions.drops_cache else value
-        if self._taken is None:
+        if self._row is None:
             return value
         if type(value) in (tuple, list):
             return type(value)([self.for_layer(item) for item in value])
@@ -288,73 +291,34 @@ class DecoderCall:
         # When traced, transformers builds a mask for cross-attention even with no encoder.
         if value.dim() == 4 and value.dtype is torch.bool:
             return value
-        if guards.compiling():
-            return self._gather(value)
-        if id(value) not in self._gathered:
-            self._gathered[id(value)] = (value, self._gather(value))
-        _, gathered = self._gathered[id(value)]
-        return gathered
-
-    def _gather(self, table: Tensor) -> Tensor:
-        """Picks the kept tokens from positions `[..., B, S]` or a table `[..., B, S, D]`.
-
-        B may be 1, or be left out.
-        """
-        assert self._taken is not None
-        kept, length = self._taken.to(table.device), self._arguments["inputs_embeds"].shape[1]
-        dim = table.dim() - (2 if table.is_floating_point() or table.is_complex() else 1)
-        if dim == 0 or table.shape[dim - 1] == 1:
-            return table.index_select(dim, kept % length)
-        return table.flatten(dim - 1, dim).unsqueeze(dim - 1).index_select(dim, kept)
+        return self._row.of_table(value)
 
     def after_layers(self, hidden: Tensor) -> Tensor:
-        """Drops any filler, and puts the padding back if it was removed."""
+        """Gives the result the batch's shape again."""
         if self._graphs is not None:
             self._graphs.finish()
-        has_streams = self.permissions.streams_first and hidden.dim() == 4
-        if self._before_filler is not None:
-            hidden = hidden.narrow(2 if has_streams else 1, 0, self._before_filler)
-        if self.kept is None or self.inputs is None or self.inputs.real is None:
-            return hidden
-        if has_streams:
-            # Streams are merged by their magnitudes, whose gradient is NaN at zero.
-            grid = attention.with_padding(hidden.movedim(0, 2), self.kept, self.inputs.real, 1)
-            return grid.movedim(2, 0)
-        return attention.with_padding(hidden, self.kept, self.inputs.real)
+        return hidden if self._row is None else self._row.put_back(hidden)
 
     def after_stack(self, outputs: Any) -> Any:
         """`after_layers`, for the `ModelOutput` of a module that holds the layers."""
-        if self._taken is None:
+        if self._row is None:
             return outputs
         last = self.after_layers(outputs.last_hidden_state)
         return _rebuilt(outputs, {**dict(outputs.items()), "last_hidden_state": last})
 
     def restore_outputs(self, outputs: Any, zero_last_state: bool) -> Any:
         """Drops the unused cache, and gives the layers' recorded outputs their padded shape."""
-        if self._taken is None and not self.permissions.drops_cache:
+        if self._row is None and not self.permissions.drops_cache:
             return outputs
         fields = {name: value for name, value in outputs.items() if not is_cache(value)}
-        if self._taken is None or self.inputs is None:
+        if self._row is None:
             return _rebuilt(outputs, fields)
-        real, last = self.inputs.real, fields["last_hidden_state"]
-
-        def restored(record: Any) -> Any:
-            if record is None:
-                return None
-            if record.dim() == 2:  # Router logits are flat.
-                return self.after_layers(record[None]).flatten(0, 1)
-            grid = record if record is last else self.after_layers(record)
-            if real is None:
-                return grid
-            if self.permissions.streams_first and grid.dim() == 4:
-                return zero_padding(grid.movedim(0, 2), real).movedim(2, 0)
-            return zero_padding(grid, real)
-
+        last = fields["last_hidden_state"]
         for name in ("hidden_states", "router_logits"):
             if name in fields:
-                fields[name] = tuple([restored(record) for record in fields[name]])
-        if zero_last_state and real is not None:
-            fields["last_hidden_state"] = zero_padding(last, real)
+                fields[name] = tuple([self._row.restored(record, last) for record in fields[name]])
+        if zero_last_state:
+            fields["last_hidden_state"] = self._row.zeroed(last)
         return _rebuilt(outputs, fields)
 
 
@@ -387,8 +351,3 @@ def _rebuilt(outputs: Any, fields: dict[str, Any]) -> Any:
     for name, value in fields.items():
         rebuilt[name] = value
     return rebuilt
-
-
-def zero_padding(grid: Tensor, real: Tensor) -> Tensor:
-    padded = ~real.to(grid.device)
-    return grid.masked_fill(padded.view(*real.shape, *[1] * (grid.dim() - 2)), 0)

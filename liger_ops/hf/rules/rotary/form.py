@@ -52,9 +52,6 @@ class RotaryForm(NamedTuple):
     # Whether the results are contiguous whatever the heads' order in memory, which the ops keep.
     makes_contiguous: bool
     writes_to_input: bool
-    # Whether compiled code runs the stock function. Layers that are compiled one by one are bound
-    # by host time, and Inductor's kernels take less of it than a call of our op.
-    eager_only: bool = False
 
 
 class RotaryOps(NamedTuple):

@@ -134,7 +134,7 @@ def _rewrite(plan: Plan, method: Method, call: ast.Call, is_unpacked: bool) -> b
         return False
     # transformers' attention takes heads in any order, and is spared the copy.
     makes_contiguous = form.makes_contiguous and bindings.is_foreign(method.function)
-    form = form._replace(eager_only=plan.options["compile"], makes_contiguous=makes_contiguous)
+    form = form._replace(makes_contiguous=makes_contiguous)
     if plan.options["norms"] and _fuse_norms(method, call, form):
         plan.report_replaced("rotary", "qk_norm_rope")
         return True

@@ -89,25 +89,20 @@ def _layout(form: RotaryForm, function: Any, heads: list[Any], tables: list[Any]
     return _NOT_AS_PROBED
 
 
-def _prefers_op(form: RotaryForm) -> bool:
-    return not (form.eager_only and guards.compiling())
-
-
 def _pick(places: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     return [kwargs[place] if isinstance(place, str) else args[place] for place in places]
 
 
 def rotate(form: RotaryForm, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if _prefers_op(form):
-        layout: Layout | str = "it got an argument that it was not probed with; pass rotary=False"
-        is_complete = len(args) + len(kwargs) == form.argument_count
-        if is_complete and all(value is None for value in _pick(form.unset, args, kwargs)):
-            heads, tables = _pick(form.heads, args, kwargs), _pick(form.tables, args, kwargs)
-            layout = _layout(form, function, heads, tables)
-        if not isinstance(layout, str):
-            ops = RotaryOps(functional.rope, functional.rope_single, functional.llama4_rope)
-            return _in_stock_order(form, rotate_with(form.rotation, layout, ops, heads, tables))
-        fallback.warn("rotary", layout)
+    layout: Layout | str = "it got an argument that it was not probed with; pass rotary=False"
+    is_complete = len(args) + len(kwargs) == form.argument_count
+    if is_complete and all(value is None for value in _pick(form.unset, args, kwargs)):
+        heads, tables = _pick(form.heads, args, kwargs), _pick(form.tables, args, kwargs)
+        layout = _layout(form, function, heads, tables)
+    if not isinstance(layout, str):
+        ops = RotaryOps(functional.rope, functional.rope_single, functional.llama4_rope)
+        return _in_stock_order(form, rotate_with(form.rotation, layout, ops, heads, tables))
+    fallback.warn("rotary", layout)
     return function(*args, **kwargs)
 
 
@@ -125,10 +120,8 @@ def norm_then_rotate(
     **constants: Any,
 ) -> Any:
     """With `transposed`, q and k swap dimensions 1 and 2 between their norms and the rotation."""
-    q_arguments = k_arguments = None
-    if _prefers_op(form):
-        q_arguments = fusable_arguments(q_norm, q, "rotary")
-        k_arguments = fusable_arguments(k_norm, k, "rotary")
+    q_arguments = fusable_arguments(q_norm, q, "rotary")
+    k_arguments = fusable_arguments(k_norm, k, "rotary")
     if q_arguments is not None and k_arguments is not None:
         q_weight, *q_options = q_arguments
         k_weight, *k_options = k_arguments

@@ -9,8 +9,8 @@ from torch_library_defs.core.torch_internals import unwrapped
 
 from ...engine import fallback, guards
 from ...engine.class_swap import member, warn_if_hidden
-from ..decoder.call import zero_padding
 from ..decoder.request import REQUEST_KEYWORD, TAKES_REQUEST, OutputRequest
+from ..decoder.tokens import zero_padding
 from ..lm_head.lazy_logits import LazyLogits
 from ..lm_head.linear_maps import LinearMap, is_linear_layer
 from ..lm_head.runtime import READS_LOGITS, bind_loss, logits_in, why_not_fused
