@@ -186,6 +186,26 @@ def test_hooks_and_outer_checkpoints_run_without_graphs(graphs):
     assert graphs(patched).replays == 0
 
 
+def test_ddp_and_autocast(graphs, tmp_path):
+    def run(model, *lengths):
+        model.zero_grad()
+        for length in lengths:
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=model is not truth):
+                loss = model(**padded(length), use_cache=False).loss
+            loss.backward()
+        return collect(getattr(model, "module", model), loss)
+
+    truth, (stock, patched) = build("llama", DEVICE), pair("llama")
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        wrapped = torch.nn.parallel.DistributedDataParallel(patched, bucket_cap_mb=0.01)
+        for lengths in ((12,), (15, 17), (20, 14)):
+            assert_as_accurate(*(run(model, *lengths) for model in (wrapped, stock, truth)))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert graphs(patched).replays == 3
+
+
 @pytest.mark.gpu
 def test_dropout_under_a_checkpoint_has_the_masks_of_ordinary_steps(graphs):
     ordinary, replayed = pair("llama", lambda model: with_lora(model, 0.5))

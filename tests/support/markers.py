@@ -95,6 +95,11 @@ SLOW = [
     ("test_compiled_layers_with_checkpointing", "patch last"),
     ("test_fsdp_with_lora", "*-aot_eager"),
     ("test_a_loss_on_what_a_checkpointed_layer_lets_out", "True"),
+    ("test_filler_does_not_reach_the_balancing_loss", "*"),
+    ("test_plain_batches_are_replayed_while_their_shape_repeats", "*"),
+    ("test_the_stock_attention_takes_a_row_with_filler", "*"),
+    ("test_hooks_and_outer_checkpoints_run_without_graphs", "*"),
+    ("test_ddp_and_autocast", "*"),
     # Every family is still pickled, and one is copied in every way.
     ("test_a_copy_is_patched_and_independent", "*-deepcopy"),
     ("test_a_copy_is_patched_and_independent", "*-torch.save"),

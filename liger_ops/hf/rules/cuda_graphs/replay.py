@@ -37,7 +37,7 @@ class Pass:
         # Each replay saves this for backward, so autograd frees it when the last one is done.
         self.token: Any = torch.empty(1, device="cpu")
         # The graphs last until then too. A loss that is kept for longer must not hold their pools.
-        self.token.replays = replays
+        vars(self.token)["replays"] = replays
         self._token = StorageWeakRef(self.token.untyped_storage())
 
     def end(self) -> None:

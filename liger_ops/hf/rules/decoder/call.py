@@ -244,8 +244,8 @@ class DecoderCall:
     def _start_graphs(self, graphs: LayerGraphs, grid: Tensor) -> None:
         if self.has_replaced_mask and self.permissions.form is not None and self._layout is None:
             self._layout = self._find_layout()
-        rows = grid.shape[:2] if self.kept is None else (1, self.kept.shape[0])
-        batch = Batch(*rows, self._layout)
+        rows, length = grid.shape[:2] if self.kept is None else (1, self.kept.shape[0])
+        batch = Batch(rows, length, self._layout)
         bucket = graphs.start(grid, batch, self._may_add_filler(grid))
         if bucket is not batch:
             if self._row is None:
