@@ -13,6 +13,7 @@ from .engine.plan import Plan
 from .report import Entry, PatchReport
 from .rules.attention import match as attention_rule
 from .rules.compiled_layers import match as compiled_layers_rule
+from .rules.cuda_graphs import runtime as cuda_graphs_rule
 from .rules.decoder import match as decoder_rule
 from .rules.embedding import match as embedding_rule
 from .rules.experts import match as experts_rule
@@ -232,6 +233,8 @@ def patch(
     _apply_all(list(plans.values()), compiled)
     arrivals.watch(model.modules(), bool(options["lora"]))
     fallback.forget_warnings()
+    if cuda_graphs and not any(map(decoder_rule.is_decoder, plans.values())):
+        cuda_graphs_rule.warn("the model has no decoder that builds transformers' masks")
     if not report.replaced:
         warnings.warn(
             f"patch: nothing in {type(model).__name__} was replaced\n{report}", stacklevel=2

@@ -1,6 +1,7 @@
 """Layers that are replayed as CUDA graphs take the stock step. The CPU simulates the graphs."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
@@ -10,6 +11,7 @@ from torch._dynamo.utils import counters
 import liger_ops
 from liger_ops.hf.engine.class_swap import RUNTIME_STATE
 from liger_ops.hf.rules.attention.runtime import VarlenLayout
+from liger_ops.hf.rules.cuda_graphs.backend import CompiledGraph
 from liger_ops.hf.rules.cuda_graphs.buckets import Batch
 from liger_ops.hf.rules.cuda_graphs.payoff import Payoff
 
@@ -103,7 +105,8 @@ def test_replays_follow_batches_and_weights(graphs):
     assert graphs(patched).replays == 6
 
     # The second forward finds the pools in use.
-    compare(models, two_losses)
+    with pytest.warns(UserWarning, match="still awaits its backward"):
+        compare(models, two_losses)
     compare(models, two_backwards)
     assert graphs(patched).replays == 8
     # A forward that gets no backward gives them up with its loss.
@@ -121,6 +124,16 @@ def test_replays_follow_batches_and_weights(graphs):
         compare(models, step, padded(14))
     assert graphs(patched).captures == 4  # New pools begin with the largest bucket.
     assert counters["stats"]["unique_graphs"] == 1
+
+    # A large batch whose step does not finish, as when memory runs out, leaves no large pools.
+    patched(**padded(400))
+    compare(models, step, padded(14))
+    assert graphs(patched)._capacity == 256
+
+    with ThreadPoolExecutor(1) as other_thread:
+        replays = graphs(patched).replays
+        other_thread.submit(compare, models, step, padded(90)).result()
+    assert graphs(patched).replays == replays
 
     loss = patched(**padded(14)).loss
     weight.detach().mul_(2)
@@ -247,7 +260,25 @@ def test_bf16_in_bounded_memory(graphs, name):
     assert pooled() < for_largest
 
 
-def test_graphs_need_compile():
+def test_a_graph_that_changes_its_input_is_found_though_its_first_run_failed():
+    failures = [torch.OutOfMemoryError()]
+
+    def run(count):
+        if failures:
+            raise failures.pop()
+        return [count.add_(1) * 2]
+
+    compiled = CompiledGraph(run, "")
+    with pytest.raises(torch.OutOfMemoryError):
+        compiled.run_first((torch.zeros(1),))
+    assert not compiled.has_run
+    compiled.run_first((torch.zeros(1),))
+    assert "in place" in compiled.why_not_replayed
+
+
+def test_graphs_need_compile_and_a_decoder():
+    with pytest.warns(UserWarning, match="has no decoder"):
+        liger_ops.patch(torch.nn.LayerNorm(4), compile=True, cuda_graphs=True)
     with pytest.raises(ValueError, match="needs compile=True"):
         liger_ops.patch(torch.nn.LayerNorm(4), cuda_graphs=True)
 

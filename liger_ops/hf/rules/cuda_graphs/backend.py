@@ -58,17 +58,17 @@ class CompiledGraph:
 
     def run_first(self, args: tuple[Any, ...]) -> Sequence[Any]:
         """Runs it, and looks for what a replay on copies of the tensors would get wrong."""
-        self.has_run = True
         tensors = [arg for arg in args if type(arg) is not int]
-        if not all(map(_is_plain, tensors)):
-            self.why_not_replayed = "a layer reads something other than ordinary tensors"
-            return self.run(*args)
-        versions = list(map(version_of, tensors))
+        are_plain = all(map(_is_plain, tensors))
+        versions = list(map(version_of, tensors)) if are_plain else []
         results = self.run(*args)
-        if versions != list(map(version_of, tensors)):
+        if not are_plain:
+            self.why_not_replayed = "a layer reads something other than ordinary tensors"
+        elif versions != list(map(version_of, tensors)):
             self.why_not_replayed = "a layer changes a tensor in place"
         elif not all(map(_is_plain, results)) or _share_memory(results, tensors):
             self.why_not_replayed = "a layer returns something other than new tensors"
+        self.has_run = True
         return results
 
 

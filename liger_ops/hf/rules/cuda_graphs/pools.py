@@ -26,10 +26,14 @@ def can_capture(tensor: Tensor) -> bool:
     )
 
 
-def has_room(device: torch.device) -> bool:
-    """Whether the process could double its memory. Gradients cannot reuse that of a pool."""
+def has_room(device: torch.device, growth: float) -> bool:
+    """Whether the process's memory could grow by that factor, and then double.
+
+    The loss head and the gradients cannot reuse the memory of a pool.
+    """
     free, _ = torch.cuda.mem_get_info(device)
-    return free >= torch.cuda.memory_reserved(device)
+    held = torch.cuda.memory_reserved(device)
+    return 2 * growth * held <= held + free
 
 
 @contextmanager

@@ -135,7 +135,7 @@ class _Replayed(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *upstream: Tensor) -> Any:
-        # Reading these raises if a weight has been changed in place, as it would in a stock model.
+        # Reading these raises if a weight has been changed in place, which a replay would miss.
         (_token, *weights), replay = ctx.saved_tensors, ctx.replay()
         if list(map(Tensor.data_ptr, weights)) != replay.addresses:
             raise RuntimeError(_MOVED)

@@ -1,8 +1,10 @@
 """`LayerGraphs`: one decoder's CUDA graphs, and the choice to replay them in each pass."""
 
+import threading
 import warnings
 import weakref
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +27,10 @@ _REPLAYS_FOR_A_CAPTURE, _FREE_CAPTURES = 4, 48
 _OUTER_CHECKPOINT = "their activations go through a checkpoint or a hook outside their graphs"
 
 
+def warn(reason: str) -> None:
+    warnings.warn(f"patch: the layers run without CUDA graphs, because {reason}", stacklevel=2)
+
+
 def _weights_move(decoder: nn.Module) -> bool:
     """FSDP and ZeRO-3 may gather a weight at another address for backward."""
     is_zero_3 = any(hasattr(weight, "ds_id") for weight in decoder.parameters())
@@ -38,12 +44,13 @@ class LayerGraphs:
         self._decoder, self._always = weakref.ref(decoder), always
         self._payoff = Payoff()
         self._has_given_up = False
+        self._thread: threading.Thread | None = None
         self._warned: set[str] = set()
         self.captures = self.replays = 0
         # For each shape, the calls of a pass in their order. All of them share the pools.
         self._shapes: dict[Hashable, list[Replay]] = {}
         self._pools: pools.Pools | None = None
-        # The most tokens that the pools are made for, and that any pass has had.
+        # The tokens that the pools are made for, and the most that have reached backward.
         self._capacity = self._most_tokens = 0
         # The last pass that used the pools, and the last shape, before any filler.
         self._pass: Pass | None = None
@@ -56,19 +63,22 @@ class LayerGraphs:
         """The state of the pass that is running."""
         self._replays: list[Replay] | None = None
         self._capture: Capture | None = None
+        self._tokens = 0
         self._calls, self._is_typical, self._is_replayable = 0, True, True
 
     def release(self) -> None:
         """Drops the graphs. The allocator takes their memory back when it needs it."""
         self._shapes, self._pools, self._capacity = {}, None, 0
 
+    def _warn(self, reason: str) -> None:
+        if self._always and reason not in self._warned:
+            self._warned.add(reason)
+            warn(reason)
+
     def refuse(self, reason: str) -> None:
         """For a pass that runs in the ordinary way, and needs the memory for that."""
         self.release()
-        if self._always and reason not in self._warned:
-            self._warned.add(reason)
-            message = f"patch: the layers run without CUDA graphs, because {reason}"
-            warnings.warn(message, stacklevel=1)
+        self._warn(reason)
 
     def _give_up(self, reason: str) -> None:
         self._has_given_up = True
@@ -76,11 +86,15 @@ class LayerGraphs:
 
     def is_wanted(self) -> bool:
         """Whether this pass is worth a look. It costs nothing once graphs have been ruled out."""
-        if not (self._always or self._has_given_up):
-            self._payoff.update()
-            is_churning = self.captures > _FREE_CAPTURES + self.replays / _REPLAYS_FOR_A_CAPTURE
-            if self._payoff.pays is False or is_churning:
-                self._give_up("they do not pay")
+        if self._thread is None or not self._thread.is_alive():
+            self._thread = threading.current_thread()
+        if self._has_given_up or self._thread is not threading.current_thread():
+            return False
+        self._payoff.update()
+        if self._payoff.pays is False:
+            self._give_up("they do not pay")
+        elif self.captures > _FREE_CAPTURES + self.replays / _REPLAYS_FOR_A_CAPTURE:
+            self._give_up("they keep needing to be captured again")
         return not self._has_given_up
 
     def _why_not(self, hidden: Tensor, batch: Batch) -> str:
@@ -96,9 +110,13 @@ class LayerGraphs:
         return ""
 
     def _is_ready(self) -> bool:
-        """Whether this pass can replay. An earlier one's backward may still need the pools."""
-        is_free = self._pass is None or not self._pass.awaits_backward()
-        return is_free and self._can_replay and bool(self._always or self._payoff.pays)
+        """Whether this pass can replay."""
+        if self._pass is not None and self._pass.awaits_backward():
+            self._warn("an earlier forward pass still awaits its backward")
+            return False
+        if self._capacity > self._most_tokens:
+            self.release()  # The step that made the pools has failed, perhaps for their size.
+        return self._can_replay and bool(self._always or self._payoff.pays)
 
     def start(self, hidden: Tensor, batch: Batch, may_add_filler: bool) -> Batch:
         """Returns what the layers are to get, which is this batch or its bucket."""
@@ -106,34 +124,39 @@ class LayerGraphs:
             self.refuse(reason)
             return batch
         repeats, self._last_shape = batch.shape() == self._last_shape, batch.shape()
-        self._most_tokens = max(self._most_tokens, batch.tokens)
-        has_bucket = may_add_filler and batch.layout is not None
-        if self._is_ready() and not (has_bucket or repeats or batch.shape() in self._shapes):
-            self.refuse("the batches vary in shape, and cannot be filled up to a bucket")
-        elif self._is_ready():
-            if has_bucket and not (repeats and batch.is_uniform()):
+        if self._is_ready():
+            if may_add_filler and batch.layout is not None and not (repeats and batch.is_uniform()):
                 # New pools start at full size, since growing them drops all graphs.
                 batch = batch.in_bucket(self._most_tokens if self._pools is None else 0)
-            if (shape := batch.shape()) in self._shapes:
-                self._replays = self._shapes[shape]
-                self._pass = Pass(self._replays)
+                self._use_graphs(hidden.device, batch)
+            elif repeats or batch.shape() in self._shapes:
+                self._use_graphs(hidden.device, batch)
             else:
-                self._add_shape(hidden.device, batch.tokens, shape)
+                self.refuse("the batches vary in shape, and cannot be filled up to a bucket")
         if not self._always:
             self._payoff.start(hidden.device)
-        current.runner = self._run
+        self._tokens, current.runner = batch.tokens, self._run
         return batch
 
-    def _add_shape(self, device: torch.device, tokens: int, shape: Hashable) -> None:
+    def _use_graphs(self, device: torch.device, batch: Batch) -> None:
+        if (shape := batch.shape()) in self._shapes:
+            self._replays = self._shapes[shape]
+            self._pass = Pass(self._replays)
+            return
         decoder: Any = self._decoder()
         if _weights_move(decoder):
             return self._give_up("their weights are sharded")
         # A larger batch would not fit the pools' blocks, and would add its own to them.
-        if self._pools is None or tokens > self._capacity or len(self._shapes) == _MOST_SHAPES:
-            if not (self._always or pools.has_room(device)):
+        if (
+            self._pools is None
+            or batch.tokens > self._capacity
+            or len(self._shapes) == _MOST_SHAPES
+        ):
+            growth = max(batch.tokens / max(self._most_tokens, 1), 1)
+            if not (self._always or pools.has_room(device, growth)):
                 return self._give_up("memory is short")
             self.release()
-            self._pools, self._capacity = pools.Pools(device), tokens
+            self._pools, self._capacity = pools.Pools(device), batch.tokens
         self._replays = self._shapes[shape] = []
         self._pass = Pass(self._replays)
         self._capture, self._is_typical = Capture(self._pools, self._pass), False
@@ -168,10 +191,15 @@ class LayerGraphs:
             return None
         return self._replays[at].run(compiled, args, self._pass)
 
-    def finish(self) -> None:
-        """Ends the pass, if it has not ended."""
+    def _note_backward(self, tokens: int, gradient: Tensor) -> None:
+        self._most_tokens = max(self._most_tokens, tokens)
+
+    def finish(self, result: Tensor | None = None) -> None:
+        """Ends the pass, if it has not ended. A pass that raised has no result."""
         if current.runner != self._run:
             return
+        if result is not None and result.requires_grad and self._tokens > self._most_tokens:
+            result.register_hook(partial(self._note_backward, self._tokens))
         current.runner, is_replayed = None, self._replays is not None
         self._can_replay = self._is_replayable and self._calls > 0
         self._payoff.stop(self._is_typical and self._can_replay, is_replayed)

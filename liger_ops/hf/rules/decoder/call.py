@@ -296,12 +296,12 @@ class DecoderCall:
     def after_layers(self, hidden: Tensor) -> Tensor:
         """Gives the result the batch's shape again."""
         if self._graphs is not None:
-            self._graphs.finish()
+            self._graphs.finish(hidden)
         return hidden if self._row is None else self._row.put_back(hidden)
 
     def after_stack(self, outputs: Any) -> Any:
         """`after_layers`, for the `ModelOutput` of a module that holds the layers."""
-        if self._row is None:
+        if self._row is None and self._graphs is None:
             return outputs
         last = self.after_layers(outputs.last_hidden_state)
         return _rebuilt(outputs, {**dict(outputs.items()), "last_hidden_state": last})

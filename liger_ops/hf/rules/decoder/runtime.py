@@ -142,7 +142,9 @@ def _graphs(decoder: Any, arguments: dict[str, Any]) -> LayerGraphs | None:
     monitor = getattr(decoder, RUNTIME_STATE)
     if guards.compiling() or monitor.graphs is None or not monitor.graphs.is_wanted():
         return None
-    if not decoder.training or any(map(is_cache, arguments.values())):
+    if "_is_replica" in vars(decoder):
+        monitor.graphs.refuse("DataParallel copies their weights in each step")
+    elif not decoder.training or any(map(is_cache, arguments.values())):
         monitor.graphs.release()  # Logits and caches need the memory.
     elif hook := monitor.hook_on_mask or monitor.hook_on_tokens:
         monitor.graphs.refuse(hook)
