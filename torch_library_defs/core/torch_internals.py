@@ -516,16 +516,20 @@ def tune_on_device_copies() -> None:
     autotuner.copy_args_to_cpu_if_needed = lambda *args, **kwargs: {}
 
 
-def decorate_compiler(choosing: Any, timing: Any, tracing: Any = lambda function: function) -> None:
-    """Decorates Inductor's choice of a product's kernel, its timing of any kernel, and Dynamo."""
+def decorate_compiler(choosing: Any, timing: Any, compiling: Any = lambda same: same) -> None:
+    """Decorates Inductor's choice of a product's kernel, and its timing of any kernel.
+
+    `compiling` goes round a frame's compilation, and round the search for a kernel's best tiles.
+    """
     from torch._dynamo import convert_frame
     from torch._inductor.runtime.benchmarking import benchmarker
-    from torch._inductor.select_algorithm import AlgorithmSelectorCache
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+    from torch._inductor.select_algorithm import AlgorithmSelectorCache as Selector
 
     for owner, name, decorate in (
-        (convert_frame, "_compile", tracing),
+        (convert_frame, "_compile", compiling),
+        (CachingAutotuner, "coordinate_descent_tuning", compiling),
         (benchmarker, "benchmark_gpu", timing),
-        (AlgorithmSelectorCache, "benchmark_in_current_process", choosing),
+        (Selector, "benchmark_in_current_process", lambda bound: staticmethod(choosing(bound))),
     ):
-        decorated = decorate(getattr(owner, name))
-        setattr(owner, name, staticmethod(decorated) if isinstance(owner, type) else decorated)
+        setattr(owner, name, decorate(getattr(owner, name)))

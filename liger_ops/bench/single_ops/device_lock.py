@@ -50,4 +50,4 @@ class DeviceLock:
             compilers += [(home, "compile") for home in homes]
         for home, name in compilers:
             setattr(home, name, self.held(False)(getattr(home, name)))
-        torch_internals.decorate_compiler(self.held(), self.held(), tracing=self.held(False))
+        torch_internals.decorate_compiler(self.held(), self.held(), compiling=self.held(False))
