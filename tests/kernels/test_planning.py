@@ -11,7 +11,8 @@ from tests.support.profiles import KB, PROFILES
 pytest.importorskip("triton")
 
 from liger_ops import DeviceProfile
-from liger_ops.kernels import dyt, embedding, gated
+from liger_ops.kernels import dyt, gated
+from liger_ops.kernels.embedding import plans as embedding
 from liger_ops.kernels.group_norm import plans as groups
 from liger_ops.kernels.losses import plans as losses
 from liger_ops.kernels.norms import plans as norms
@@ -79,7 +80,8 @@ def every_plan(profile, width, itemsize, pairs):
         (elementwise.plan_blocks(profile, width, itemsize, True), elementwise.LIVE_VALUES),
         (elementwise.plan_blocks(profile, width, itemsize, vectors=4), elementwise.LIVE_VALUES),
         (gated.plan(profile, width, itemsize), gated.LIVE_VALUES),
-        (embedding.plan_row_sums(profile, width, itemsize), embedding.LIVE_VALUES),
+        (embedding.row_sums(profile, width, itemsize), embedding.LIVE_VALUES),
+        (embedding.ranks(profile, 128), embedding.LIVE_VALUES),
         (partial_sums.plan(profile, width), partial_sums.LIVE_VALUES),
         (losses.logit_rows(profile, width, itemsize, False), losses.CROSS_ENTROPY_VALUES),
         (losses.logit_rows(profile, width, itemsize, True), losses.CROSS_ENTROPY_VALUES),

@@ -91,6 +91,12 @@ OPS = {
     ),
 }
 
+# Qwen2.5-0.5B, Gemma 3 1B, Llama 3.2 1B, Qwen3-4B, gpt-oss, Qwen2.5-7B and Llama 2 13B.
+_EMBEDDINGS = (
+    *((151936, 896, 8192), (262144, 1152, 16384), (128256, 2048, 8192), (151936, 2560, 12000)),
+    *((201088, 2880, 8192), (152064, 3584, 16384), (32000, 5120, 16384)),
+)
+
 SUITES = {
     "ops": [
         Case("embedding", (128256, 4096, 16384)),
@@ -103,5 +109,9 @@ SUITES = {
         Case("fused_linear_cross_entropy", (8192, 1152, 262144)),
         Case("fused_linear_cross_entropy", (32768, 4096, 128256)),
     ],
-    "sweep": [*scaled("tvd", (2048, 32000)), *scaled("cross_entropy", (2048, 32000))],
+    "sweep": [
+        *(Case("embedding", shape) for shape in _EMBEDDINGS),
+        *scaled("tvd", (2048, 32000)),
+        *scaled("cross_entropy", (2048, 32000)),
+    ],
 }

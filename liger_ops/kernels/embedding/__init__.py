@@ -1,0 +1,5 @@
+"""Kernels of embedding."""
+
+from . import backward, forward
+
+__all__ = ["backward", "forward"]
