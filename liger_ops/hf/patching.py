@@ -108,8 +108,9 @@ def _report(plans: dict[str, Plan], compiled: set[nn.Module]) -> PatchReport:
     left: list[Entry] = []
     for path, plan in plans.items():
         for kind, is_replaced, detail in dict.fromkeys(plan.findings):
-            if is_replaced and kind == "gated" and plan.module in inside:
+            if is_replaced and kind in ("norms", "gated", "rotary") and plan.module in inside:
                 detail += ", but Inductor's own code when the layer runs compiled"
+                detail += "" if kind == "gated" else " with no prospect of CUDA graphs"
             (replaced if is_replaced else left).append(
                 Entry(kind, path, plan.stock.__name__, detail)
             )

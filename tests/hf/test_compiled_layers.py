@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import peft
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -64,6 +65,21 @@ def test_gradient_checkpointing(reentrant, without_inductor):
     for length in (12, 17):
         assert_same(*(step(model, batch("padded", length=length)) for model in (patched, stock)))
     assert graphs() == 1 + reentrant  # The reentrant kind first runs without gradients.
+
+
+def test_dropout_in_a_checkpoint_is_drawn_again_with_the_same_mask(device):
+    models = [build("llama", device, num_hidden_layers=1) for _ in range(2)]
+    models[0].gradient_checkpointing_enable()
+    steps = []
+    for model in models:
+        torch.manual_seed(0)
+        config = peft.LoraConfig(
+            target_modules=["v_proj"], lora_dropout=0.5, init_lora_weights=False
+        )
+        model = peft.get_peft_model(model, config)
+        liger_ops.patch(model, compile=True)
+        steps.append(step(model, batch("padded", device)))
+    assert_same(*steps)
 
 
 @cpu_only

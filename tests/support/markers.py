@@ -99,6 +99,7 @@ SLOW = [
     ("test_plain_batches_are_replayed_while_their_shape_repeats", "*"),
     ("test_the_stock_attention_takes_a_row_with_filler", "*"),
     ("test_hooks_and_outer_checkpoints_run_without_graphs", "*"),
+    ("test_dropout_in_a_checkpoint_is_drawn_again_with_the_same_mask", "*"),
     ("test_ddp_and_autocast", "*"),
     # Every family is still pickled, and one is copied in every way.
     ("test_a_copy_is_patched_and_independent", "*-deepcopy"),

@@ -417,10 +417,31 @@ def without_donated_buffers() -> Any:
     return config.patch(donated_buffer=False)
 
 
-def compile_with_inductor(module: Any, inputs: list[Any], options: dict[str, Any]) -> Any:
-    from torch._inductor.compile_fx import compile_fx
+def _save_seeds_and_sizes(graph: torch.fx.Graph) -> None:
+    """Inductor's rewrite of a dropout inside a checkpoint marks too much for recomputation.
 
-    return compile_fx(module, inputs, config_patches=options)
+    In torch 2.11 that is a size, on which the partitioner then fails. In later releases it is the
+    seeds, which then need a generator that a CUDA graph cannot follow.
+    """
+    for node in graph.nodes:
+        if node.op == "placeholder" or node.target is torch.ops.prims.inductor_seeds.default:
+            node.meta.pop("recompute", None)
+
+
+def compile_with_inductor(module: Any, inputs: list[Any], options: dict[str, Any]) -> Any:
+    from torch._inductor import config
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    class SaveSeedsAndSizes(CustomGraphPass):
+        def __call__(self, graph: torch.fx.Graph) -> None:
+            _save_seeds_and_sizes(graph)
+
+        def uuid(self) -> str:
+            return _save_seeds_and_sizes.__name__
+
+    own_pass = {"joint_custom_post_pass": config.joint_custom_post_pass or SaveSeedsAndSizes()}
+    return compile_fx(module, inputs, config_patches=options | own_pass)
 
 
 def copies_of(tensors: list[Tensor]) -> Any:

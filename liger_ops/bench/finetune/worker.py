@@ -5,9 +5,10 @@ import gc
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -19,8 +20,7 @@ from liger_ops.bench.probe import busy_seconds, peak_with_pools, synchronize
 from liger_ops.bench.results import Record
 from liger_ops.bench.steps.tasks import PATCHED, Settings
 from liger_ops.bench.steps.worker import Suite, Turn, compile_counts, gradient_norm, needs_dry_run
-from liger_ops.hf.engine.class_swap import RUNTIME_STATE
-from liger_ops.hf.rules.decoder.monitor import Monitor
+from liger_ops.hf.rules.cuda_graphs.payoff import Payoff
 from torch_library_defs.core import torch_internals
 
 BATCHES = 8
@@ -37,18 +37,6 @@ def _with_lora(model: Any) -> Any:
     torch.manual_seed(0)
     config = peft.LoraConfig(r=_LORA_RANK, lora_alpha=2 * _LORA_RANK, target_modules="all-linear")
     return peft.get_peft_model(model, config)
-
-
-@contextlib.contextmanager
-def _without_cuda_graphs(model: Any) -> Iterator[None]:
-    """Whether they pay is decided by timing, which a shared machine would upset."""
-    states = (vars(module).get(RUNTIME_STATE) for module in model.modules())
-    held = {state: state.graphs for state in states if isinstance(state, Monitor)}
-    for monitor in held:
-        monitor.graphs = None
-    yield
-    for monitor, graphs in held.items():
-        monitor.graphs = graphs
 
 
 class Finetuning:
@@ -149,7 +137,8 @@ def _measure(task: Task, settings: Settings, turn: Turn) -> tuple[Finetuning, Re
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=caches.name, TRITON_CACHE_DIR=caches.name)
         training = Finetuning(task, settings)
         training.cache_folder = caches
-        with _without_cuda_graphs(training.model):
+        # Whether CUDA graphs pay is decided by timing, which the other workers would upset.
+        with mock.patch.object(Payoff, "start"):
             figures["first_pass_s"] = training.seconds_on_shared_device(training.batches)
         figures["shapes"] = BATCHES if setup.whole else SHAPES
         turn.wait()

@@ -86,6 +86,13 @@ def compile_graph(
 
 
 @constant_while_tracing
-def traces_layer() -> bool:
-    """Whether the code that Dynamo is tracing is bound for `compile_graph`."""
-    return getattr(tracing_backend(), "compiler_fn", None) is compile_graph
+def traces_for_replay() -> bool:
+    """Whether Dynamo is tracing a layer that CUDA graphs will replay if the host limits it."""
+    return current.runner is not None
+
+
+@constant_while_tracing
+def traces_for_the_host() -> bool:
+    """Whether it is tracing any other layer. Inductor's kernels take less host time than ops."""
+    is_layer = getattr(tracing_backend(), "compiler_fn", None) is compile_graph
+    return is_layer and current.runner is None

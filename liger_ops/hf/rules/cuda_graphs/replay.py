@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from torch_library_defs.core.torch_internals import copies_of, version_of
+from torch_library_defs.core.torch_internals import DISPATCHER, copies_of, version_of
 
 from .backend import CompiledGraph
 
@@ -115,7 +115,7 @@ class Replay:
         # The device gets its work first, since it may be idle.
         self.graph.replay()
         saved = (through.token, *weights)
-        results = _Replayed.apply(self, saved, *[args[at] for at in self.differentiable_at])
+        results = _apply(self, saved, *[args[at] for at in self.differentiable_at])
         for slot, result in zip(self.results, results, strict=True):
             through.note(slot, result)
         return results
@@ -140,3 +140,6 @@ class _Replayed(torch.autograd.Function):
         if list(map(Tensor.data_ptr, weights)) != replay.addresses:
             raise RuntimeError(_MOVED)
         return None, None, *replay.backward.run(upstream, len(replay.differentiable_at))
+
+
+_apply = _Replayed.apply if DISPATCHER is None else DISPATCHER.native_apply(_Replayed)

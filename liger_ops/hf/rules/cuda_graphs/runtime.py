@@ -31,10 +31,13 @@ def warn(reason: str) -> None:
     warnings.warn(f"patch: the layers run without CUDA graphs, because {reason}", stacklevel=2)
 
 
-def _weights_move(decoder: nn.Module) -> bool:
-    """FSDP and ZeRO-3 may gather a weight at another address for backward."""
+def _why_weights_forbid(decoder: Any) -> str:
+    # FSDP and ZeRO-3 may gather a weight at another address for backward.
     is_zero_3 = any(hasattr(weight, "ds_id") for weight in decoder.parameters())
-    return is_zero_3 or any(map(is_managed_by_fsdp, decoder.modules()))
+    if is_zero_3 or any(map(is_managed_by_fsdp, decoder.modules())):
+        return "their weights are sharded"
+    is_plain = all(type(weight) is nn.Parameter for weight in decoder.parameters())
+    return "" if is_plain else "their weights are quantised, or are not ordinary tensors"
 
 
 class LayerGraphs:
@@ -88,6 +91,9 @@ class LayerGraphs:
         """Whether this pass is worth a look. It costs nothing once graphs have been ruled out."""
         if self._thread is None or not self._thread.is_alive():
             self._thread = threading.current_thread()
+            # Asking before the first trace lets that choose kernels for ordinary calls.
+            if reason := _why_weights_forbid(self._decoder()):
+                self._give_up(reason)
         if self._has_given_up or self._thread is not threading.current_thread():
             return False
         self._payoff.update()
@@ -143,9 +149,8 @@ class LayerGraphs:
             self._replays = self._shapes[shape]
             self._pass = Pass(self._replays)
             return
-        decoder: Any = self._decoder()
-        if _weights_move(decoder):
-            return self._give_up("their weights are sharded")
+        if reason := _why_weights_forbid(self._decoder()):
+            return self._give_up(reason)
         # A larger batch would not fit the pools' blocks, and would add its own to them.
         if (
             self._pools is None

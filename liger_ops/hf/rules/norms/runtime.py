@@ -1,9 +1,8 @@
 """The `forward` of a patched norm, and the fused residual sum.
 
-In a graph of the whole model, norms are left to Inductor. Its kernels are slower than ours, but it
-fuses into them the sum of the gradients from several projections, and the two measure the same.
-Ours win where Inductor plans for an unknown token count: in layers that are compiled one by one,
-and where the count depends on data.
+Under torch.compile, norms are left to Inductor. Its kernels are slower than ours, but it fuses into
+them the sum of the gradients from several projections, and they take less host time. Ours win where
+the token count depends on data, and in compiled layers whose host time CUDA graphs can take away.
 """
 
 from functools import cache
@@ -19,7 +18,7 @@ from torch_library_defs.core.torch_internals import constant_while_tracing, has_
 
 from ...engine import bindings, fallback, guards
 from ...engine.class_swap import EDITS, member
-from ..cuda_graphs.backend import traces_layer
+from ..cuda_graphs.backend import traces_for_replay
 from .form import DirectForm, GateForm, NormForm, NormOps, eps_of, normalize
 
 # The member of a norm's edits that holds its form.
@@ -105,7 +104,7 @@ def fusable_arguments(module: Any, x: Tensor, kind: str) -> tuple[Any, ...] | No
 
 
 def _prefers_op() -> bool:
-    return not guards.compiling() or traces_layer() or has_data_dependent_sizes()
+    return not guards.compiling() or traces_for_replay() or has_data_dependent_sizes()
 
 
 def _inputs(form: NormForm, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -9,6 +9,7 @@ from liger_ops import functional
 from torch_library_defs.core.precision import autocasting
 
 from ...engine import bindings, fallback, guards
+from ..cuda_graphs.backend import traces_for_the_host
 from ..norms.runtime import fusable_arguments
 from .form import (
     Layout,
@@ -89,11 +90,17 @@ def _layout(form: RotaryForm, function: Any, heads: list[Any], tables: list[Any]
     return _NOT_AS_PROBED
 
 
+def _is_left_to_inductor() -> bool:
+    return guards.compiling() and traces_for_the_host()
+
+
 def _pick(places: tuple[Any, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     return [kwargs[place] if isinstance(place, str) else args[place] for place in places]
 
 
 def rotate(form: RotaryForm, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if _is_left_to_inductor():
+        return function(*args, **kwargs)
     layout: Layout | str = "it got an argument that it was not probed with; pass rotary=False"
     is_complete = len(args) + len(kwargs) == form.argument_count
     if is_complete and all(value is None for value in _pick(form.unset, args, kwargs)):
@@ -120,8 +127,10 @@ def norm_then_rotate(
     **constants: Any,
 ) -> Any:
     """With `transposed`, q and k swap dimensions 1 and 2 between their norms and the rotation."""
-    q_arguments = fusable_arguments(q_norm, q, "rotary")
-    k_arguments = fusable_arguments(k_norm, k, "rotary")
+    q_arguments = k_arguments = None
+    if not _is_left_to_inductor():
+        q_arguments = fusable_arguments(q_norm, q, "rotary")
+        k_arguments = fusable_arguments(k_norm, k, "rotary")
     if q_arguments is not None and k_arguments is not None:
         q_weight, *q_options = q_arguments
         k_weight, *k_options = k_arguments
