@@ -14,6 +14,12 @@ pytest.importorskip("triton")
 
 from liger_ops.kernels.runtime.launch import Kernel
 
+# Only NVIDIA's programs work in teams, and a core with one buffer has no cache to read again from.
+UNPLANNED = {
+    "gfx942": ("liger_norms_split_backward_",),
+    "ascend": ("liger_norms_split_backward_", "liger_norms_reread_backward_"),
+}
+
 
 def kernel_names():
     """One name for each kernel, so a name that two kernels share appears twice."""
@@ -25,6 +31,7 @@ def kernel_names():
 
 def variants_for(target):
     unused = tuple(f"liger_{op.family}_" for op in OPS if not op.has_kernels(PROFILES[target]))
+    unused += UNPLANNED.get(target, ())
     script = Path(__file__).with_name("ahead_of_time.py")
     printed = output_of(script, target, TRITON_INTERPRET=None)
     built = [json.loads(line) for line in printed.splitlines()]

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from ..runtime.launch import kernel
-from ..runtime.rows import load_block, prefetch, row_pointers, store_block, tile_rows
+from ..runtime.rows import load_block, store_block, tile_rows
 from . import norm_math as math
 
 
@@ -35,6 +35,30 @@ def _store_poly_sums(
 
 
 @triton.jit
+def store_sums(
+    PARTIAL: tl.tensor,
+    weight_sums: tl.tuple,
+    bias_sums: tl.tuple,
+    poly_sums: tl.tuple,
+    first: tl.tensor,
+    T: tl.constexpr,
+    KIND: tl.constexpr,
+    W_AT: tl.constexpr,
+    B_AT: tl.constexpr,
+) -> None:
+    """Stores the sums that a program has kept, for the pieces from column `first` on."""
+    if KIND == "poly":
+        _store_poly_sums(PARTIAL, poly_sums, W_AT, B_AT)
+    else:
+        for i in tl.static_range(len(weight_sums)):
+            start = first + i * T.piece
+            if W_AT >= 0:
+                store_column_sums(PARTIAL + W_AT, weight_sums[i], start, T.width, False)
+            if B_AT >= 0:
+                store_column_sums(PARTIAL + B_AT, bias_sums[i], start, T.width, False)
+
+
+@triton.jit
 def _row_means(
     X: tl.tuple, rows: tl.tensor, live: tl.tensor, T: tl.constexpr, ACC: tl.constexpr
 ) -> tl.tensor:
@@ -42,13 +66,6 @@ def _row_means(
     for i in tl.static_range(T.pieces):
         totals = math.add_each(totals, (load_block(X, (rows, live, i * T.piece), T, ACC),))
     return math.sum_each(totals)[0] * (1.0 / T.width)
-
-
-@triton.jit
-def _prefetch_row(X: tl.tuple, row: tl.tensor, n_rows: tl.tensor, T: tl.constexpr) -> None:
-    if X is not None:
-        if row < n_rows:
-            prefetch(row_pointers(X, row, T.width), T.width)
 
 
 @kernel
@@ -69,7 +86,7 @@ def held(
     B_AT: tl.constexpr,
     PARTIAL_WIDTH: tl.constexpr,
 ) -> None:
-    """Keeps the parameters' sums in registers, and the row too unless `T.reread`."""
+    """Keeps the parameters' sums in registers, and the row too."""
     scales = ()
     for i in tl.static_range(T.pieces):
         scales += (math.load_scale(W, offset, i * T.piece, T, KIND, ACC),)
@@ -79,55 +96,29 @@ def held(
     poly_sums = math.repeated(tl.zeros((T.rows, 1), ACC), 4)
     powers, epsilon = math.load_powers(W, KIND, ACC), tl.full((), eps, ACC)
     first, step = tl.program_id(0), tl.num_programs(0)
-    # Where each pass reads the row again, the next row's mean is found along with this row's sums.
-    MEAN_AHEAD: tl.constexpr = T.reread and KIND == "layer"
-    if MEAN_AHEAD:
-        mean = _row_means(X, tile_rows(first, T), tile_rows(first, T) < n_rows, T, ACC)
     for tile in tl.range(first, tl.cdiv(n_rows, T.rows), step, num_stages=T.stages):
         rows = tile_rows(tile, T)
         live = rows < n_rows
-        if T.prefetch:
-            _prefetch_row(X, tile + T.prefetch * step, n_rows, T)
-            _prefetch_row(G, tile + step, n_rows, T)
-            _prefetch_row(GH, tile + step, n_rows, T)
-        if not MEAN_AHEAD:
-            mean = _row_means(X, rows, live, T, ACC)
+        mean = _row_means(X, rows, live, T, ACC)
         xs, grads, grads_h = (), (), ()
         for i in tl.static_range(T.pieces):
             xs += (load_block(X, (rows, live, i * T.piece), T, ACC),)
             grads += (load_block(G, (rows, live, i * T.piece), T, ACC),)
-            if GH is not None and not T.reread:
+            if GH is not None:
                 grads_h += (load_block(GH, (rows, live, i * T.piece), T, ACC),)
         terms = None
         for i in tl.static_range(T.pieces):
             x = math.centered(xs[i], mean, i * T.piece, T, KIND)
-            scale = math.load_scale(W, offset, i * T.piece, T, KIND, ACC) if T.reread else scales[i]
-            own = math.backward_terms(x, grads[i], scale, KIND)
-            if MEAN_AHEAD:
-                later = tile_rows(tile + step, T)
-                own += (load_block(X, (later, later < n_rows, i * T.piece), T, ACC),)
-            terms = math.add_each(terms, own)
+            terms = math.add_each(terms, math.backward_terms(x, grads[i], scales[i], KIND))
         sums = math.sum_each(terms)
         factors = math.backward_factors(sums, live, powers, epsilon, T, KIND)
-        # The compiler merges repeated loads of a row, and so holds it, unless a barrier parts them.
-        if T.reread:
-            tl.debug_barrier()
         of_weight, of_bias = (), ()
         for i in tl.static_range(T.pieces):
-            x, grad, scale = xs[i], grads[i], scales[i]
-            if T.reread:
-                x = load_block(X, (rows, live, i * T.piece), T, ACC)
-                grad = load_block(G, (rows, live, i * T.piece), T, ACC)
-                scale = math.load_scale(W, offset, i * T.piece, T, KIND, ACC)
-            x = math.centered(x, mean, i * T.piece, T, KIND)
+            x, grad = math.centered(xs[i], mean, i * T.piece, T, KIND), grads[i]
             if DX is not None:
-                dx = math.input_gradient(x, grad, scale, factors, KIND)
+                dx = math.input_gradient(x, grad, scales[i], factors, KIND)
                 if GH is not None:
-                    dx += (
-                        load_block(GH, (rows, live, i * T.piece), T, ACC)
-                        if T.reread
-                        else grads_h[i]
-                    )
+                    dx += grads_h[i]
                 store_block(DX, (rows, live, i * T.piece), dx, T)
             of_weight += (grad * (x * factors[0]),)
             of_bias += (grad,)
@@ -136,18 +127,9 @@ def held(
         else:
             weight_sums = math.add_each(weight_sums, of_weight)
             bias_sums = math.add_each(bias_sums, of_bias)
-        if MEAN_AHEAD:
-            mean = sums[3] * (1.0 / T.width)
     if PARTIALS is not None:
         PARTIAL = PARTIALS + tl.program_id(0).to(tl.int64) * PARTIAL_WIDTH
-        if KIND == "poly":
-            _store_poly_sums(PARTIAL, poly_sums, W_AT, B_AT)
-        else:
-            for i in tl.static_range(T.pieces):
-                if W_AT >= 0:
-                    store_column_sums(PARTIAL + W_AT, weight_sums[i], i * T.piece, T.width, False)
-                if B_AT >= 0:
-                    store_column_sums(PARTIAL + B_AT, bias_sums[i], i * T.piece, T.width, False)
+        store_sums(PARTIAL, weight_sums, bias_sums, poly_sums, 0, T, KIND, W_AT, B_AT)
 
 
 @kernel

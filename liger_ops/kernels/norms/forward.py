@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ..activation_math import value_and_slope
 from ..runtime.launch import kernel
-from ..runtime.rows import load_block, store_block, tile_rows
+from ..runtime.rows import load_block, prefetch, row_pointers, store_block, tile_rows
 from . import norm_math as math
 from .gating import group_weight
 
@@ -95,6 +95,9 @@ def held(
             if GATING.after:
                 gates += (_load_gate(GATE, (rows, live, i * T.piece), T, GATING, ACC),)
             totals = math.add_each(totals, (xs[i],))
+        if T.prefetch:
+            if tile + T.prefetch < n_rows:
+                prefetch(row_pointers(X, tile + T.prefetch, T.width), T.width)
         if R is not None:
             for i in tl.static_range(T.pieces):
                 store_block(H, (rows, live, i * T.piece), xs[i], T)

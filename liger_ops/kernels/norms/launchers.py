@@ -1,5 +1,7 @@
 """Launches the norm kernels for the three forms of rms_norm, for layer_norm and for poly_norm."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -12,9 +14,10 @@ from ...devices import DeviceProfile, profile_of
 from ..runtime.launch import TRITON_DTYPES, dense
 from ..runtime.partial_sums import PartialSums
 from ..runtime.rows import Operand, as_rows
+from ..runtime.tiling import Tiling
 from . import backward as norm_backward
+from . import board, gated_backward, plans, reread_backward, split_backward
 from . import forward as norm_forward
-from . import gated_backward, plans
 from .gating import UNGATED, Gating
 
 
@@ -72,13 +75,32 @@ def _backward(
     inputs = 2 + (grad_h is not None)
     sums = 0 if kind == "poly" else (grad_weight is not None) + (grad_bias is not None)
     itemsize = 8 if wide.itemsize == 8 else max(x.itemsize, grad.itemsize)
+    args = (as_rows(grad), as_rows(grad_h), as_rows(x), dense(weight), rows, eps, offset or None)
+    splits = kind != "poly" and wide is torch.float32
+    if splits and (T := plans.split_backward(profile, width, itemsize, inputs, sums)):
+        _backward_in_teams(kind, (grad_x, grad_weight, grad_bias), args, rows, device, T)
+        return
     T = plans.backward(profile, width, itemsize, inputs, sums)
     tiles = T.row_tiles(rows)
     partials = PartialSums(grad_weight, grad_bias, T, tiles, wide)
-    operands = (as_rows(grad_x), partials.scratch, as_rows(grad), as_rows(grad_h), as_rows(x))
-    kernel = norm_backward.streamed if T.stream else norm_backward.held
-    args = (*operands, dense(weight), rows, eps, offset or None)
-    partials.add_up(kernel(device, tiles, args, T, kind, TRITON_DTYPES[wide], *partials.columns))
+    unstreamed = reread_backward.two_passes if T.reread else norm_backward.held
+    kernel = norm_backward.streamed if T.stream else unstreamed
+    operands = (as_rows(grad_x), partials.scratch, *args)
+    constants = (kind, TRITON_DTYPES[wide], *partials.columns)
+    partials.add_up(kernel(device, tiles, operands, T, *constants))
+
+
+def _backward_in_teams(
+    kind: str, results: Gradients, args: tuple[Any, ...], rows: int, device: torch.device, T: Tiling
+) -> None:
+    grad_x, grad_weight, grad_bias = results
+    size, words = plans.team_size(T), split_backward.SUMMARY_WORDS[kind]
+    tiles, posts = rows * size, board.empty(rows, size * words, device)
+    teams = T.programs(tiles) // size
+    partials = PartialSums(grad_weight, grad_bias, T, tiles, torch.float32, teams)
+    operands = (as_rows(grad_x), partials.scratch, *args, posts)
+    constants = (kind, size, words, posts.shape[1], *partials.columns)
+    partials.add_up(split_backward.in_teams(device, tiles, operands, T, *constants) // size)
 
 
 @kernel_for(defs.rms_norm.rms_norm)

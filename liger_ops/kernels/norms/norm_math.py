@@ -50,6 +50,54 @@ def _sum_four(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tupl
 
 
 @triton.jit
+def _add_two(a: tl.tensor, b: tl.tensor, to_a: tl.tensor, to_b: tl.tensor) -> tl.tuple:
+    return a + to_a, b + to_b
+
+
+@triton.jit
+def _add_three(
+    a: tl.tensor, b: tl.tensor, c: tl.tensor, to_a: tl.tensor, to_b: tl.tensor, to_c: tl.tensor
+) -> tl.tuple:
+    return a + to_a, b + to_b, c + to_c
+
+
+@triton.jit
+def _add_five(
+    a: tl.tensor,
+    b: tl.tensor,
+    c: tl.tensor,
+    d: tl.tensor,
+    e: tl.tensor,
+    to_a: tl.tensor,
+    to_b: tl.tensor,
+    to_c: tl.tensor,
+    to_d: tl.tensor,
+    to_e: tl.tensor,
+) -> tl.tuple:
+    return a + to_a, b + to_b, c + to_c, d + to_d, e + to_e
+
+
+@triton.jit
+def sum_last_axis(terms: tl.tuple) -> tl.tuple:
+    """As `sum_each`, for 2, 3, 5 or 7 terms, but it drops the axis: a vector's sum is a scalar."""
+    AXIS: tl.constexpr = len(terms[0].shape) - 1
+    if SERIAL_SUMS:
+        # The interpreter would call a function of ours for every element.
+        sums = ()
+        for index in tl.static_range(len(terms)):
+            sums += (tl.sum(terms[index], AXIS),)
+        return sums
+    elif len(terms) == 2:
+        return tl.reduce(terms, AXIS, _add_two)
+    elif len(terms) == 3:
+        return tl.reduce(terms, AXIS, _add_three)
+    elif len(terms) == 5:
+        return tl.reduce(terms, AXIS, _add_five)
+    else:
+        return tl.reduce(terms[:5], AXIS, _add_five) + tl.reduce(terms[5:], AXIS, _add_two)
+
+
+@triton.jit
 def sum_each(terms: tl.tuple) -> tl.tuple:
     """Sums each term along its rows. They are joined, to share one exchange between warps."""
     if len(terms) == 1:

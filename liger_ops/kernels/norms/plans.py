@@ -20,6 +20,8 @@ FORWARD_LIVE_VALUES = 12
 BACKWARD_LIVE_VALUES = 18
 GATED_FORWARD_LIVE_VALUES = 12
 GATED_BACKWARD_LIVE_VALUES = 20
+# Two sums for each of so many columns fill half of a core's registers.
+_MOST_COLUMNS = 16384
 
 
 def _threads_for(row_bytes: int, vectors: int) -> int:
@@ -70,7 +72,9 @@ def forward(profile: DeviceProfile, width: int, itemsize: int) -> Tiling:
         return Tiling(profile, width, piece, 1, warps, programs_per_core=1, stream=True)
     # Two programs of 256 threads fit a core where one of 512 would be alone.
     per_row = max(min(_threads_for(row_bytes, 5), 256), _threads_for(row_bytes, 10))
-    return _whole_rows(profile, width, itemsize, per_row, 128, 4)
+    T = _whole_rows(profile, width, itemsize, per_row, 128, 4)
+    # So few programs fit a core that no load would be under way while they sum.
+    return replace(T, prefetch=profile.cores) if profile.bulk_prefetch and row_bytes > 24576 else T
 
 
 @cache
@@ -88,29 +92,65 @@ def backward(profile: DeviceProfile, width: int, itemsize: int, inputs: int, sum
         warp = profile.warp_size
         T = _whole_rows(profile, width, itemsize, max(per_row, warp), warp)
         T = replace(T, programs_per_core=min(512 // per_row, 12))
-    elif row_bytes <= (40960 if sums == 2 else 49152):
+    elif row_bytes <= _most_reread_bytes(sums):
         return _reread_rows(profile, width, itemsize, sums)
     else:
         return _streamed_rows(profile, width, itemsize, inputs, sums)
     return _pipelined(T, inputs * T.rows * T.pieces * T.piece * itemsize)
 
 
+def _most_reread_bytes(sums: int) -> int:
+    return 40960 if sums == 2 else 49152
+
+
 def _reread_rows(profile: DeviceProfile, width: int, itemsize: int, sums: int) -> Tiling:
     """The sums fill most of a core's registers, so one program has it alone."""
-    row_bytes, widest_piece = width * itemsize, 512 * VECTOR_BYTES
-    ragged = row_bytes % VECTOR_BYTES > 0 or -row_bytes % widest_piece >= widest_piece // 2
-    # Beside two sums, 512 threads have no registers to spare for a ragged end or more columns.
-    crowded = sums == 2 and (ragged or row_bytes > 32768)
+    # Beside two sums, 512 threads have no registers to spare for narrow loads or more columns.
+    crowded = sums == 2 and (width * itemsize % VECTOR_BYTES > 0 or width > _MOST_COLUMNS)
     threads = min(256 if crowded else 512, profile.max_threads)
-    # Prefetching goes as far ahead as L2 has room for every core's rows.
-    ahead = (1 + (row_bytes <= 24576)) if sums == 2 else int(row_bytes <= 36864)
     return replace(
         _whole_rows(profile, width, itemsize, threads, threads),
         programs_per_core=1,
         reread=True,
-        prefetch=ahead if profile.bulk_prefetch else 0,
+        prefetch=int(profile.bulk_prefetch),
         registers=min(profile.registers_per_core // threads, 255),
+        vector=VECTOR_BYTES // itemsize,
     )
+
+
+@cache
+def split_backward(
+    profile: DeviceProfile, width: int, itemsize: int, inputs: int, sums: int
+) -> Tiling | None:
+    """As `backward`, for rows that are best shared among a team of programs. Otherwise None."""
+    wide = width * itemsize > _most_reread_bytes(sums) or (sums == 2 and width > _MOST_COLUMNS)
+    # Only NVIDIA's cores are known to see each other's stores soon.
+    if not wide or width % 8 or not profile.staging_bytes or profile.buffer_bytes:
+        return None
+    # A thread's 255 registers hold so many vectors of three rows, beside their columns' sums.
+    vector, loads = VECTOR_BYTES // itemsize, 4 if inputs + sums <= 3 else 3
+    # A program of one warp never waits at a barrier. Whatever its size, a team must fit the grid.
+    most_members = min(64, profile.cores, profile.max_programs)
+    threads = next_power_of_2(ceil_div(width, most_members * loads * vector))
+    threads = max(threads, profile.warp_size)
+    if threads > min(256, profile.max_threads):
+        return None
+    T = Tiling(
+        profile,
+        width,
+        threads * vector,
+        1,
+        warps_for(threads, profile),
+        programs_per_core=256 // threads,
+        vector=vector,
+        loads=loads,
+    )
+    T = replace(T, peers=max(next_power_of_2(team_size(T)), threads))
+    return _pipelined(T, inputs * loads * T.piece * itemsize)
+
+
+def team_size(T: Tiling) -> int:
+    return ceil_div(T.pieces, T.loads)
 
 
 def _streamed_rows(

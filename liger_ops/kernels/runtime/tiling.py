@@ -41,7 +41,7 @@ class Tiling:
     heads: int = 1
     # The most registers that a thread may use, so that the planned programs fit a core; 0 for any.
     registers: int = 0
-    # Where the rows' width is a run-time value, a power of two that divides it.
+    # The elements in a thread's vector. Where the rows' width is a run-time value, they divide it.
     vector: int = 1
     # How many tiles a step loads before it uses any.
     loads: int = 1

@@ -67,7 +67,7 @@ RMS_NORM = OpRecord(
     ),
     many_tiles=(dict(seq=300, width=80), dict(seq=7, width=20000)),
     # Rows of 3 are computed in float64.
-    ahead_of_time=(dict(width=3), dict(width=16384), dict(width=65544)),
+    ahead_of_time=(dict(width=3), dict(width=24584), dict(width=65540)),
     full_tiles=FULL_TILES,
 )
 
