@@ -54,11 +54,11 @@ def test_a_team_keeps_a_rows_variance(teams, device):
     check(LAYER_NORM, with_uneven_rows(device, F32, 10248))
 
 
-# Seven cores hold two teams, and two programs that belong to neither.
-@pytest.mark.parametrize("teams", [7], indirect=True)
+# Eight cores hold two teams, and two programs that belong to neither.
+@pytest.mark.parametrize("teams", [8], indirect=True)
 def test_teams_share_the_rows(teams, device):
     rows = 3 if device.type == "cpu" else 500
-    check(LAYER_NORM, LAYER_NORM.sample(Maker(device, F16, F32, ["packed"]), 1, rows, width=16392))
+    check(LAYER_NORM, LAYER_NORM.sample(Maker(device, F16, F32, ["packed"]), 1, rows, width=18440))
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,8 @@ def _backward_in_teams(
     partials = PartialSums(grad_weight, grad_bias, T, tiles, torch.float32, teams)
     operands = (as_rows(grad_x), partials.scratch, *args, posts)
     constants = (kind, size, words, posts.shape[1], *partials.columns)
-    partials.add_up(split_backward.in_teams(device, tiles, operands, T, *constants) // size)
+    programs = split_backward.in_teams(device, tiles, operands, T, *constants)
+    partials.add_up(programs // size, few_rows=True)
 
 
 @kernel_for(defs.rms_norm.rms_norm)

@@ -20,8 +20,6 @@ FORWARD_LIVE_VALUES = 12
 BACKWARD_LIVE_VALUES = 18
 GATED_FORWARD_LIVE_VALUES = 12
 GATED_BACKWARD_LIVE_VALUES = 20
-# Two sums for each of so many columns fill half of a core's registers.
-_MOST_COLUMNS = 16384
 
 
 def _threads_for(row_bytes: int, vectors: int) -> int:
@@ -106,7 +104,7 @@ def _most_reread_bytes(sums: int) -> int:
 def _reread_rows(profile: DeviceProfile, width: int, itemsize: int, sums: int) -> Tiling:
     """The sums fill most of a core's registers, so one program has it alone."""
     # Beside two sums, 512 threads have no registers to spare for narrow loads or more columns.
-    crowded = sums == 2 and (width * itemsize % VECTOR_BYTES > 0 or width > _MOST_COLUMNS)
+    crowded = sums == 2 and (width * itemsize % VECTOR_BYTES > 0 or width > 16384)
     threads = min(256 if crowded else 512, profile.max_threads)
     return replace(
         _whole_rows(profile, width, itemsize, threads, threads),
@@ -123,7 +121,8 @@ def split_backward(
     profile: DeviceProfile, width: int, itemsize: int, inputs: int, sums: int
 ) -> Tiling | None:
     """As `backward`, for rows that are best shared among a team of programs. Otherwise None."""
-    wide = width * itemsize > _most_reread_bytes(sums) or (sums == 2 and width > _MOST_COLUMNS)
+    # A lone program would spill two sums for more than nine pieces of 2048.
+    wide = width * itemsize > _most_reread_bytes(sums) or (sums == 2 and width > 9 * 2048)
     # Only NVIDIA's cores are known to see each other's stores soon.
     if not wide or width % 8 or not profile.staging_bytes or profile.buffer_bytes:
         return None

@@ -21,14 +21,15 @@ LIVE_VALUES = 5
 
 
 @cache
-def plan(profile: DeviceProfile, width: int) -> Tiling:
+def plan(profile: DeviceProfile, width: int, few_rows: bool = False) -> Tiling:
     """Narrow, tall tiles: few columns are shared among the cores, and latency sets the time."""
     if profile.buffer_bytes:
         piece = min(next_power_of_2(ceil_div(width, profile.cores)), 256)
         most_rows = next_power_of_2(profile.cores)
         return buffered.tile(profile, LIVE_VALUES, width, piece, piece, most_rows)
     piece = min(max(power_of_2_within(width // profile.cores), 8), 64)
-    return Tiling(profile, width, piece, 8192 // piece, warps_for(256, profile))
+    threads = 128 if few_rows else 256
+    return Tiling(profile, width, piece, 32 * threads // piece, warps_for(threads, profile))
 
 
 @kernel
@@ -100,12 +101,20 @@ class PartialSums:
         )
 
     def add_up(
-        self, programs: int, scalar: Tensor | None = None, terms: Tensor | None = None
+        self,
+        programs: int,
+        scalar: Tensor | None = None,
+        terms: Tensor | None = None,
+        few_rows: bool = False,
     ) -> None:
-        """Adds so many rows. In the same launch, a result of one element gets its terms' sum."""
+        """Adds so many rows. In the same launch, a result of one element gets its terms' sum.
+
+        `few_rows` takes tiles of half the height, for a kernel that writes at most about 64 rows.
+        """
         some = terms if self.scratch is None else self.scratch
         if some is not None:
-            T, count = plan(self.profile, max(self.width, 1)), None if terms is None else len(terms)
+            T = plan(self.profile, max(self.width, 1), few_rows)
+            count = None if terms is None else len(terms)
             args = (self.first, self.second, self.scratch, programs, scalar, terms, count)
             # The scalar has a program to itself.
             _add_up(some.device, T.pieces + (terms is not None), args, T, self.split)
