@@ -549,7 +549,7 @@ def decorate_compiler(choosing: Any, timing: Any, compiling: Any = lambda same: 
 
     for owner, name, decorate in (
         (convert_frame, "_compile", compiling),
-        (CachingAutotuner, "coordinate_descent_tuning", compiling),
+        (CachingAutotuner, "_coordinate_descent_tuning", compiling),
         (benchmarker, "benchmark_gpu", timing),
         (Selector, "benchmark_in_current_process", lambda bound: staticmethod(choosing(bound))),
     ):

@@ -71,9 +71,11 @@ class Worker:
         return errors
 
     def measure(self, case: Case, crashed: Mapping[str, str]) -> Record:
-        self.probe = self.probe or self.open_probe()
-        built = self.built.pop(case, {})
-        return measure_case(case, self.implementations, self.probe, crashed, built)
+        # The others are idle, and letting go of the lock within a timed call would stall it.
+        with self.lock.held(False):
+            self.probe = self.probe or self.open_probe()
+            built = self.built.pop(case, {})
+            return measure_case(case, self.implementations, self.probe, crashed, built)
 
     def answer(self, method: str, *args: Any) -> tuple[Any, bool]:
         """What the method returns, and whether it has left the device unusable."""
