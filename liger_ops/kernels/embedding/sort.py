@@ -109,6 +109,6 @@ def sort_indices(indices: Tensor, table_rows: int) -> SortedIndices:
     args = (chunk_keys, chunk_order, marks, indices.contiguous(), count, table_rows)
     _sort_chunks(device, tiles, args, T)
     T = plans.ranks(T.profile, 32)
-    args = (keys, order, chunk_keys, chunk_order, count)
-    _merge_chunks(device, T.row_tiles(count), args, T, T.width.bit_length())
+    tiles, steps = T.row_tiles(count), T.width.bit_length()
+    _merge_chunks(device, tiles, (keys, order, chunk_keys, chunk_order, count), T, steps)
     return SortedIndices(keys, order, marks)

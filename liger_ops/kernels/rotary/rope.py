@@ -4,12 +4,9 @@ Tables are almost never trained. When they are, the reference supplies their gra
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
-from math import gcd
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -21,52 +18,11 @@ from torch_library_defs.core.precision import compute_dtype
 from ...backend import kernel_for
 from ...devices import profile_of
 from ..runtime.launch import TRITON_DTYPES, kernel
-from ..runtime.rows import Operand
-from ..runtime.tiling import next_power_of_2
-from . import plans
+from ..runtime.tiling import ceil_div, next_power_of_2
+from . import head_rows, plans
 from . import rotary_math as math
-from .plans import head_groups
+from .head_rows import HeadResults, as_heads, as_table
 from .rotary_math import Rotation
-
-
-@triton.jit
-def _rotate_heads(
-    OUT: tl.tuple,
-    X: tl.tuple,
-    COS: tl.tuple,
-    SIN: tl.tuple,
-    tile: tl.tensor,
-    n_rows: tl.tensor,
-    seq: tl.tensor,
-    T: tl.constexpr,
-    R: tl.constexpr,
-    HEADS: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
-    ACC: tl.constexpr,
-) -> None:
-    place, live = math.locate_heads(tile, n_rows, seq, HEADS, T)
-    sources, results, lives = (), (), ()
-    for i in tl.static_range(HEADS.group):
-        sources += (math.head_pointers(X, place, i),)
-        results += (math.head_pointers(OUT, place, i),)
-        lives += (math.member_live(place, live, i, HEADS),)
-    for start in range(0, R.pairs, T.piece):
-        # Every load comes before the first store, which later loads could not overtake.
-        pairs = ()
-        for i in tl.static_range(HEADS.group):
-            pairs += math.load_pairs(sources[i], lives[i], start, R.adjacent, T, R, ACC)
-        angles = math.load_angles(COS, SIN, place, live, start, T, R, ACC)
-        for i in tl.static_range(HEADS.group):
-            turned = math.rotated(pairs[2 * i], pairs[2 * i + 1], angles, TRANSPOSED)
-            math.store_pairs(results[i], lives[i], start, turned, T, R)
-    if R.rest > 0:
-        for start in range(2 * R.pairs, T.width, R.rest):
-            columns = (start + tl.arange(0, R.rest))[None, :]
-            rests = ()
-            for i in tl.static_range(HEADS.group):
-                rests += (tl.load(sources[i] + columns, lives[i] & (columns < T.width)),)
-            for i in tl.static_range(HEADS.group):
-                tl.store(results[i] + columns, rests[i].to(ACC), lives[i] & (columns < T.width))
 
 
 @kernel
@@ -77,70 +33,50 @@ def _rotate(
     K: tl.tuple,
     COS: tl.tuple,
     SIN: tl.tuple,
-    q_rows: tl.tensor,
-    k_rows: tl.tensor,
+    n_rows: tl.tensor,
     seq: tl.tensor,
-    slots: tl.tensor,
+    reciprocal: tl.tensor,
+    shift: tl.tensor,
+    stream_bits: tl.tensor,
     T: tl.constexpr,
     R: tl.constexpr,
     Q_HEADS: tl.constexpr,
     K_HEADS: tl.constexpr,
-    Q_SLOTS: tl.constexpr,
-    K_SLOTS: tl.constexpr,
+    PIECES: tl.constexpr,
+    ONE_EACH: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     ACC: tl.constexpr,
 ) -> None:
-    # Tiles of q and of k take turns, in proportion, so that both find a token's angles in cache.
-    for slot in range(tl.program_id(0), slots, tl.num_programs(0)):
-        turn, place = slot // (Q_SLOTS + K_SLOTS), slot % (Q_SLOTS + K_SLOTS)
-        if Q_SLOTS > 0:
-            if place < Q_SLOTS:
-                tile = turn * Q_SLOTS + place
-                _rotate_heads(Q_OUT, Q, COS, SIN, tile, q_rows, seq, T, R, Q_HEADS, TRANSPOSED, ACC)
-        if K_SLOTS > 0:
-            if place >= Q_SLOTS:
-                tile = turn * K_SLOTS + place - Q_SLOTS
-                _rotate_heads(K_OUT, K, COS, SIN, tile, k_rows, seq, T, R, K_HEADS, TRANSPOSED, ACC)
-
-
-@lru_cache(maxsize=1024)
-def _strides(shape: torch.Size, strides: tuple[int, ...]) -> tuple[int, ...]:
-    """Four strides. A size of 1 gets 0, which broadcasts it and does not spoil the alignment."""
-    own = (stride * (size != 1) for size, stride in zip(shape, strides, strict=True))
-    return (0, 0, *own)[-4:]
-
-
-def _with_adjacent_columns(tensor: Tensor) -> tuple[Tensor, tuple[int, ...]]:
-    shape, strides = tensor.shape, tensor.stride()
-    if strides[-1] != 1 and shape[-1] != 1:
-        tensor = tensor.contiguous()
-        strides = tensor.stride()
-    return tensor, _strides(shape, strides)
-
-
-def as_heads(tensor: Tensor | None, heads_dim: int) -> Operand | None:
-    if tensor is None:
-        return None
-    tensor, strides = _with_adjacent_columns(tensor)
-    return tensor, strides[0], strides[3 - heads_dim], strides[heads_dim]
-
-
-def as_table(table: Tensor) -> Operand:
-    table, (axis, batch, position, _) = _with_adjacent_columns(table)
-    return table, batch, position, axis
-
-
-class HeadResults:
-    """Results for q and k as operands. `finish` copies back any that lack adjacent columns."""
-
-    def __init__(self, results: Sequence[Tensor | None], heads_dim: int) -> None:
-        self.results = results
-        self.operands = [as_heads(result, heads_dim) for result in results]
-
-    def finish(self) -> None:
-        for result, operand in zip(self.results, self.operands, strict=True):
-            if result is not None and operand is not None and operand[0] is not result:
-                result.copy_(operand[0])
+    order = (seq, reciprocal, shift, stream_bits)
+    first, end, step = head_rows.own_slots(n_rows, T, ONE_EACH)
+    for slot in range(first, end, step):
+        place, live, piece = head_rows.locate(slot, n_rows, order, T, Q_HEADS, PIECES)
+        sources, results, lives = (), (), ()
+        for i in tl.static_range(Q_HEADS.group):
+            sources += (head_rows.head_pointers(Q, place, i, Q_HEADS),)
+            results += (head_rows.head_pointers(Q_OUT, place, i, Q_HEADS),)
+            lives += (head_rows.member_live(place, live, i, Q_HEADS),)
+        for i in tl.static_range(K_HEADS.group):
+            sources += (head_rows.head_pointers(K, place, i, K_HEADS),)
+            results += (head_rows.head_pointers(K_OUT, place, i, K_HEADS),)
+            lives += (head_rows.member_live(place, live, i, K_HEADS),)
+        if R.pairs > 0:
+            # Every load comes before the first store, which later loads could not overtake.
+            start, pairs = piece * T.piece, ()
+            for i in tl.static_range(len(sources)):
+                pairs += math.load_pairs(sources[i], lives[i], start, R.adjacent, T, R, ACC)
+            angles = math.load_angles(COS, SIN, place, live, start, T, R, ACC)
+            for i in tl.static_range(len(sources)):
+                turned = math.rotated(pairs[2 * i], pairs[2 * i + 1], angles, TRANSPOSED)
+                math.store_pairs(results[i], lives[i], start, turned, T, R)
+        if R.rest > 0:
+            for base in range(2 * R.pairs, T.width, PIECES * R.rest):
+                columns = base + piece * R.rest + tl.arange(0, R.rest)[None, :]
+                inside, rests = columns < T.width, ()
+                for i in tl.static_range(len(sources)):
+                    rests += (tl.load(sources[i] + columns, lives[i] & inside),)
+                for i in tl.static_range(len(sources)):
+                    tl.store(results[i] + columns, rests[i].to(ACC), lives[i] & inside)
 
 
 def rest_piece(q: Tensor, pairs: int) -> int:
@@ -158,24 +94,22 @@ def _launch(
     rotation: Rotation,
     transposed: bool,
 ) -> None:
-    shape, (cos, sin) = q.shape, tables
-    seq, head_size = shape[3 - heads_dim], shape[3]
-    if head_size == 0:
+    (q_out, k_out), (cos, sin), shape = results, tables, q.shape
+    batch, seq, head_size = shape[0], shape[3 - heads_dim], shape[3]
+    counts = (0 if q_out is None else shape[heads_dim], 0 if k_out is None else k.shape[heads_dim])
+    if batch * seq * head_size * sum(counts) == 0:
         return
-    T = plans.rope(profile_of(q.device), head_size, rotation.pairs, q.itemsize)
-    q_out, k_out = results
-    q_heads = head_groups(0 if q_out is None else shape[heads_dim], T)
-    k_heads = head_groups(0 if k_out is None else k.shape[heads_dim], T)
-    q_rows, k_rows = shape[0] * seq * q_heads.groups, shape[0] * seq * k_heads.groups
+    T, rotation = plans.rotation(profile_of(q.device), head_size, rotation, q.itemsize)
     outputs = HeadResults(results, heads_dim)
-    inputs = (as_heads(q, heads_dim), as_heads(k, heads_dim))
-    angles = (as_table(cos), None if sin is None else as_table(sin))
-    common = gcd(q_heads.groups, k_heads.groups)
-    shares = (q_heads.groups // (common or 1), k_heads.groups // (common or 1))
-    slots = T.row_tiles(shape[0] * seq * common) * sum(shares)
-    args = (*outputs.operands, *inputs, *angles, q_rows, k_rows, seq, slots)
+    operands = (*outputs.operands, as_heads(q, heads_dim), as_heads(k, heads_dim))
+    heads = head_rows.head_groups(T, counts, operands)
+    pieces = ceil_div(rotation.pairs * (1 + rotation.mirrored), T.piece) or 1
+    rows = batch * seq * heads[0].groups * pieces
+    tiles, angles = T.row_tiles(rows), (as_table(cos), None if sin is None else as_table(sin))
+    args = (*operands, *angles, rows, *head_rows.token_order(batch, seq, sum(counts), angles[0]))
+    one_each = head_rows.one_tile_each(T, tiles)
     wide = TRITON_DTYPES[compute_dtype(q, k, cos, sin)]
-    _rotate(q.device, slots, args, T, rotation, q_heads, k_heads, *shares, transposed, wide)
+    _rotate(q.device, tiles, args, T, rotation, *heads, pieces, one_each, transposed, wide)
     outputs.finish()
 
 

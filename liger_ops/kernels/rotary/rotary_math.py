@@ -1,11 +1,4 @@
-"""Addressing and arithmetic of rotary embeddings.
-
-A row is a group of one token's heads, its members, which share the work of finding the token and
-loading its angles. A row's `place` is its batch index, its position and its first head.
-
-Heads are `(tensor, batch stride, position stride, head stride)`. Tables are the same with a head
-stride of 0; those of qwen2vl_mrope have the stride between their three axes in that place.
-"""
+"""The pairs of channels in a piece of a head, their angles, and their rotation."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -13,7 +6,7 @@ from functools import cache
 import triton
 import triton.language as tl
 
-from ..runtime.rows import tile_rows
+from .head_rows import token_pointers
 
 
 @cache
@@ -35,40 +28,9 @@ class Rotation:
     rest: int = 0
     # Whether the result holds its pairs the other way: apart if they came adjacent, or the reverse.
     regroups: bool = False
-
-
-@triton.jit
-def locate_heads(
-    tile: tl.tensor, n_rows: tl.tensor, seq: tl.tensor, H: tl.constexpr, T: tl.constexpr
-) -> tl.tuple:
-    """Each row's batch index, position and first head; and whether it exists."""
-    # The count of tiles may fit 32 bits where that of rows does not.
-    rows = tile_rows(tl.cast(tile, n_rows.dtype), T)
-    token, head = rows // H.groups, rows % H.groups * H.group
-    return (token // seq, token % seq, head), rows < n_rows
-
-
-@triton.jit
-def member_live(
-    place: tl.tuple, live: tl.tensor, MEMBER: tl.constexpr, H: tl.constexpr
-) -> tl.tensor:
-    """Whether each row has a head of that number: the last group may be short."""
-    if (H.groups - 1) * H.group + MEMBER < H.count:
-        return live
-    else:
-        return live & (place[2] + MEMBER < H.count)
-
-
-@triton.jit
-def token_pointers(X: tl.tuple, place: tl.tuple) -> tl.tensor:
-    return X[0] + (place[0].to(tl.int64) * X[1] + place[1].to(tl.int64) * X[2])
-
-
-@triton.jit
-def head_pointers(X: tl.tuple, place: tl.tuple, MEMBER: tl.constexpr) -> tl.tensor:
-    return (
-        token_pointers(X, place) + place[2].to(tl.int64) * X[3] + tl.cast(X[3], tl.int64) * MEMBER
-    )
+    # Whether pieces run over both halves of a head. In the second half, a pair is taken the other
+    # way round, with the opposite angle. Only each pair's first channel is stored.
+    mirrored: bool = False
 
 
 @triton.jit
@@ -83,11 +45,16 @@ def load_pairs(
 ) -> tl.tuple:
     """The first and the second channels of a piece of pairs."""
     if ADJACENT:
-        columns = (2 * start + tl.arange(0, 2 * T.piece))[None, :]
+        columns = 2 * start + tl.arange(0, 2 * T.piece)[None, :]
         both = tl.load(pointers + columns, live & (columns < 2 * R.pairs), other=0.0).to(ACC)
         first, second = tl.split(tl.reshape(both, (T.rows, T.piece, 2)))
+    elif R.mirrored:
+        columns = start + tl.arange(0, T.piece)[None, :]
+        partners = columns + tl.where(start < R.pairs, R.pairs, -R.pairs)
+        first = tl.load(pointers + columns, live).to(ACC)
+        second = tl.load(pointers + partners, live).to(ACC)
     else:
-        columns = (start + tl.arange(0, T.piece))[None, :]
+        columns = start + tl.arange(0, T.piece)[None, :]
         mask = live & (columns < R.pairs)
         first = tl.load(pointers + columns, mask, other=0.0).to(ACC)
         second = tl.load(pointers + R.pairs + columns, mask, other=0.0).to(ACC)
@@ -104,11 +71,13 @@ def store_pairs(
     R: tl.constexpr,
 ) -> None:
     if R.adjacent != R.regroups:
-        columns = (2 * start + tl.arange(0, 2 * T.piece))[None, :]
+        columns = 2 * start + tl.arange(0, 2 * T.piece)[None, :]
         both = tl.reshape(tl.join(pairs[0], pairs[1]), (T.rows, 2 * T.piece))
         tl.store(pointers + columns, both, live & (columns < 2 * R.pairs))
+    elif R.mirrored:
+        tl.store(pointers + (start + tl.arange(0, T.piece)[None, :]), pairs[0], live)
     else:
-        columns = (start + tl.arange(0, T.piece))[None, :]
+        columns = start + tl.arange(0, T.piece)[None, :]
         tl.store(pointers + columns, pairs[0], live & (columns < R.pairs))
         tl.store(pointers + R.pairs + columns, pairs[1], live & (columns < R.pairs))
 
@@ -125,7 +94,9 @@ def _load_table(
 ) -> tl.tuple:
     pointers = token_pointers(TABLE, place)
     if R.second_axis >= 0:
-        pair = (start + tl.arange(0, T.piece))[None, :]
+        pair = start + tl.arange(0, T.piece)[None, :]
+        if R.mirrored:
+            pair -= tl.where(start < R.pairs, 0, R.pairs)
         axis = tl.where(pair < R.second_axis, 0, tl.where(pair < R.third_axis, 1, 2))
         pointers += axis.to(tl.int64) * TABLE[3]
     return load_pairs(pointers, live, start, R.table_adjacent, T, R, ACC)
@@ -147,7 +118,10 @@ def load_angles(
     if R.complex:
         return first, first, second, second
     else:
-        return (first, second) + _load_table(SIN, place, live, start, T, R, ACC)
+        sines = _load_table(SIN, place, live, start, T, R, ACC)
+        if R.mirrored:
+            sines = [tl.where(start < R.pairs, sine, -sine) for sine in sines]
+        return first, second, sines[0], sines[1]
 
 
 @triton.jit

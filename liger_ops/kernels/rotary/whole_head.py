@@ -9,7 +9,7 @@ import triton.language as tl
 
 from ..norms import norm_math
 from ..norms.backward import store_column_sums
-from . import rotary_math
+from . import head_rows, rotary_math
 
 
 @triton.constexpr_function
@@ -55,8 +55,8 @@ def load_group(
 ) -> tl.tuple:
     heads = ()
     for member in tl.static_range(HEADS.group):
-        exists = rotary_math.member_live(place, live, member, HEADS)
-        heads += (_load(rotary_math.head_pointers(X, place, member), exists, T, R, ACC),)
+        exists = head_rows.member_live(place, live, member, HEADS)
+        heads += (_load(head_rows.head_pointers(X, place, member, HEADS), exists, T, R, ACC),)
     return heads
 
 
@@ -87,6 +87,27 @@ def load_angles(
     for i in tl.static_range(_pieces(R.pairs, T.piece)):
         angles += (rotary_math.load_angles(COS, SIN, place, live, i * T.piece, T, R, ACC),)
     return angles
+
+
+@triton.jit
+def rounded(parts: tl.tuple, DTYPE: tl.constexpr, PAIRED: tl.constexpr) -> tl.tuple:
+    """PAIRED takes NVIDIA's instruction for two values, which is faster than that for one."""
+    done = ()
+    if PAIRED and tl.bfloat16 == DTYPE and parts[0].dtype == tl.float32:
+        for i in tl.static_range(len(parts) // 2):
+            first, second = tl.inline_asm_elementwise(
+                "{ .reg .b32 both; cvt.rn.bf16x2.f32 both, $3, $2; "
+                "shl.b32 $0, both, 16; and.b32 $1, both, 0xffff0000; }",
+                "=r,=r,r,r",
+                [parts[2 * i], parts[2 * i + 1]],
+                dtype=(tl.float32, tl.float32),
+                is_pure=True,
+                pack=1,
+            )
+            done += (first, second)
+    for i in tl.static_range(len(done), len(parts)):
+        done += (parts[i].to(DTYPE).to(parts[i].dtype),)
+    return done
 
 
 @triton.jit

@@ -101,6 +101,7 @@ _ODD_HEADS = (
     *((9, 3, 64), (14, 2, 64), (71, 1, 64), (16, 16, 72), (32, 32, 80), (32, 32, 96)),
     *((12, 2, 128), (28, 4, 128), (40, 10, 128), (32, 8, 160), (8, 1, 256)),
 )
+_MROPE_HEADS = ((28, 4, 96), (12, 2, 128), (16, 2, 128), (28, 4, 128))
 
 SUITES = {
     "ops": [Case(op, (4, 4096, 32, 8, 128)) for op in ("rope", "qwen2vl_mrope", "llama4_rope")],
@@ -110,6 +111,7 @@ SUITES = {
     ],
     "sweep": [
         *(Case(op, (4, 4096, *heads)) for op in ("rope", "qk_norm_rope") for heads in _ODD_HEADS),
+        *(Case("qwen2vl_mrope", (4, 4096, *heads)) for heads in _MROPE_HEADS),
         *scaled("rope", (2, 4096, 32, 8, 128)),
     ],
 }
