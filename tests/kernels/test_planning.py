@@ -17,6 +17,7 @@ from liger_ops.kernels.group_norm import plans as groups
 from liger_ops.kernels.losses import plans as losses
 from liger_ops.kernels.norms import plans as norms
 from liger_ops.kernels.rotary import plans as rotary
+from liger_ops.kernels.rotary.rotary_math import Rotation
 from liger_ops.kernels.runtime import elementwise, partial_sums
 from liger_ops.kernels.runtime.tiling import ceil_div, next_power_of_2, vector_in
 from liger_ops.kernels.softmax import plans as softmax
@@ -54,10 +55,14 @@ def every_plan(profile, width, itemsize, pairs):
     for inputs, sums in [(2, 0), (2, 1), (2, 2), (3, 0), (3, 1)]:
         T = norms.backward(profile, width, itemsize, inputs, sums)
         yield norm(T, norms.BACKWARD_LIVE_VALUES)
+        if T := norms.split_backward(profile, width, itemsize, inputs, sums):
+            assert norms.team_size(T) <= min(T.peers, profile.cores, T.programs(2**40)), T
+            yield T, T.loads * T.piece, norms.BACKWARD_LIVE_VALUES
     yield norm(norms.gated_forward(profile, width, itemsize), norms.GATED_FORWARD_LIVE_VALUES)
     T = norms.gated_backward(profile, width, max(itemsize, 4), *[itemsize] * 3)
     yield norm(T, norms.GATED_BACKWARD_LIVE_VALUES)
-    yield heads(rotary.rope(profile, width, pairs, itemsize), rotary.LIVE_VALUES)
+    rotation = Rotation(pairs, rest=int(width > 2 * pairs))
+    yield heads(rotary.rotation(profile, width, rotation, itemsize)[0], rotary.LIVE_VALUES)
     if width <= rotary.widest_head(profile):
         for plan, values in [
             (rotary.norm_forward, rotary.LIVE_VALUES),
