@@ -159,7 +159,8 @@ def test_filler_does_not_reach_the_balancing_loss(graphs, make):
     _, patched = models = pair("mixtral", experts_implementation="batched_mm")
     for length in (12, 15, 14):
         compare(models, step, make(length))
-    assert graphs(patched).replays == 1
+    # transformers 5.17 breaks the graph to record router logits, and one piece returns a view.
+    assert graphs(patched).replays == (0 if counters["graph_break"] else 1)
 
 
 def test_plain_batches_are_replayed_while_their_shape_repeats(graphs):

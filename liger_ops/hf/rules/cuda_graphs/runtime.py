@@ -70,8 +70,10 @@ class LayerGraphs:
         self._calls, self._is_typical, self._is_replayable = 0, True, True
 
     def release(self) -> None:
-        """Drops the graphs. The allocator takes their memory back when it needs it."""
-        self._shapes, self._pools, self._capacity = {}, None, 0
+        """Drops the graphs, and frees their memory unless a backward pass still needs it."""
+        had_pools, self._shapes, self._pools, self._capacity = self._pools, {}, None, 0
+        if had_pools is not None:
+            torch.cuda.empty_cache()
 
     def _warn(self, reason: str) -> None:
         if self._always and reason not in self._warned:
