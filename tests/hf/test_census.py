@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_map
 
 import liger_ops
 from tests.support.doc_samples import documented
+from torch_library_defs import gated_linear
 
 from . import table
 from .census.batches import TRACES
@@ -161,13 +162,14 @@ def plant(monkeypatch):
     # A patched class holds on to the op that it was made with.
     monkeypatch.setattr("liger_ops.hf.engine.class_swap._subclasses", {})
 
+    def spoil_in(home, name, spoil):
+        sound = getattr(home, name)
+        monkeypatch.setattr(home, name, lambda *a, **k: tree_map(spoil, sound(*a, **k)))
+
     def plant(op, spoil):
-        sound = getattr(liger_ops.functional, op)
-
-        def spoilt(*args, **kwargs):
-            return tree_map(spoil, sound(*args, **kwargs))
-
-        monkeypatch.setattr(liger_ops.functional, op, spoilt)
+        spoil_in(liger_ops.functional, op, spoil)
+        if hasattr(gated_linear, f"{op}_linear"):  # The op runs joined to the layer after it.
+            spoil_in(gated_linear, f"{op}_linear", spoil)
 
     return plant
 

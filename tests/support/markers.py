@@ -36,7 +36,7 @@ QUICK = [
 # overlaps a check that CI keeps.
 SLOW = [
     # Commands and examples that start their own processes.
-    ("test_workers_fill_the_cache_that_timing_reads", "*"),
+    ("test_workers_time_what_they_have_compiled", "*"),
     ("test_the_command_times_checks_saves_and_charts", "*"),
     ("test_workers_compile_together_and_take_turns", "*"),
     ("test_a_worker_that_hangs_is_stopped", "*"),
