@@ -152,6 +152,11 @@ def test_lora_with_checkpointing_on_one_packed_row(graphs):
     for length in (12, 15, 16, 14):
         compare(models, step, one_row(length))
     assert (graphs(patched).captures, graphs(patched).replays) == (1, 2)
+    with pytest.MonkeyPatch.context() as patch:  # The caller's own capture leaves them alone.
+        patch.setattr("liger_ops.hf.rules.cuda_graphs.pools.is_capturing", lambda: True)
+        compare(models, step, one_row(15))
+    compare(models, step, one_row(15))
+    assert (graphs(patched).captures, graphs(patched).replays) == (1, 3)
 
 
 @pytest.mark.parametrize("make", [padded, one_row])

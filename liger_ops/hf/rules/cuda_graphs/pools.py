@@ -19,6 +19,10 @@ class CaptureError(Exception):
     """Its message completes "the layers run without CUDA graphs, because"."""
 
 
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def can_capture(tensor: Tensor) -> bool:
     is_nvidia = tensor.is_cuda and torch.version.hip is None
     return (

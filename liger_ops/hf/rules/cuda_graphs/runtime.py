@@ -91,6 +91,9 @@ class LayerGraphs:
 
     def is_wanted(self) -> bool:
         """Whether this pass is worth a look. It costs nothing once graphs have been ruled out."""
+        # Reading an event or freeing a graph would ruin a capture of the caller's own.
+        if pools.is_capturing():
+            return False
         if self._thread is None or not self._thread.is_alive():
             self._thread = threading.current_thread()
             # Asking before the first trace lets that choose kernels for ordinary calls.
@@ -107,7 +110,7 @@ class LayerGraphs:
 
     def _why_not(self, hidden: Tensor, batch: Batch) -> str:
         if not pools.can_capture(hidden):
-            return "the call does not run kernels on an NVIDIA GPU, or is being captured itself"
+            return "the call does not run kernels on an NVIDIA GPU"
         if has_saved_tensor_hooks():
             return _OUTER_CHECKPOINT
         if batch.layout is not None and batch.layout.padding is not None:
