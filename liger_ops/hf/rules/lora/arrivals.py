@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from ...engine import class_swap, fallback
+from ...engine import class_swap, fallback, guards
 from ...engine.plan import Plan
 from .match import add_to
 from .probe import has_adapters
@@ -21,6 +21,9 @@ _watched: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
 
 
 def _patch_arrival(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    # Dynamo traces this when a forward slices its layers, and fails if `_watched` then shrinks.
+    if guards.compiling():
+        return
     if child is None or id(parent) not in _watched or not has_adapters(child):
         return
     if class_swap.STATE in vars(child) or class_swap.hiding_forward(child):
