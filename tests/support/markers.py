@@ -46,6 +46,7 @@ SLOW = [
     ("test_demo_learns_and_tracks_its_twin", "*"),
     # Kernels.
     ("test_every_kernel_compiles_within_the_limits", "sm_[19]*"),
+    ("test_every_kernel_compiles_within_the_limits", "gfx*"),
     ("test_programs_stride_over_the_remaining_tiles", "xpu-*"),
     ("test_wide_norms", "*-65537"),
     ("test_weight_gradient_error_does_not_grow_with_chunks", "*"),
@@ -70,15 +71,21 @@ SLOW = [
     ("test_sft_trainer", "lora-*"),
     ("test_sft_trainer", "padding_free-*"),
     ("test_trainers_reach_the_same_loss", "*"),
+    ("test_pretrained_loss_curve_with_gradient_accumulation", "*"),
     # Ops under torch.compile.
     ("test_inductor_meets_the_error_bound_in_one_graph", "*-static"),
+    ("test_inductor_meets_the_error_bound_in_one_graph", "token_losses-*"),
     ("test_inductor_returns_the_reports_for_any_number_of_tokens", "*"),
     ("test_adapter_compiles_whole", "*"),
     # Compiling on two ranks.
     ("test_fsdp_compiled", "False-*"),
     ("test_tensor_and_sequence_parallel_decoder", "inductor"),
     ("test_tensor_and_sequence_parallel_llama", "*-aot_eager"),
-    # Traces of patched models. CI keeps those of the census, and other cases of most of these.
+    # Traces of patched models. CI keeps some of the census, and other cases of most of these.
+    *(
+        ("test_traced_steps_match_with_no_new_graph_break", family)
+        for family in ("bloom", "cohere", "deepseek*", "doge", "gemma?", "gpt*", "lfm2", "opt")
+    ),
     *(
         ("test_compiled_step_needs_no_dense_mask", family)
         for family in ("bert", "gemma?", "gpt*", "mi?tral", "qwen2*vl")
