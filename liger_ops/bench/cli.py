@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -38,12 +38,12 @@ from liger_ops.bench.single_ops.warm import measure_in_workers
 # These suites have no cases of single ops, and run only when they are asked for.
 _STEPS, _FINETUNE, _TRAINERS = "steps", "finetune", "trainers"
 # These yield their own cases, which the results hold under the suite's name.
-_MEASURED_HERE = {
+_MEASURED_HERE: dict[str, Callable[[Probe, bool], Iterator[Record]]] = {
     "varlen": varlen.measure,
     "token-heads": token_heads.measure,
     "lora": lora.measure,
     "experts": experts.measure,
-    _TRAINERS: trainers.measure,
+    _TRAINERS: lambda probe, _: trainers.measure(probe),  # It has no compiled peer.
 }
 _OTHER_SUITES = (_STEPS, _FINETUNE, *_MEASURED_HERE)
 
@@ -83,6 +83,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--jobs", type=positive_int, metavar="N", help="compile in N processes before timing"
+    )
+    parser.add_argument(
+        "--max-autotune",
+        action="store_true",
+        help="also time compiled layers, heads and models in that mode, as single ops always are",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="save results after every case")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw a PNG chart")
@@ -217,12 +222,13 @@ def _benchmark(args: argparse.Namespace) -> tuple[Record, bool]:
     has_liger_kernel = LIGER_KERNEL in implementations
     settings = steps.Settings(device=str(probe.device))
     run_options = (args.jobs or 1, settings, args.json, results, progress)
+    in_each_mode = steps.with_max_autotune if args.max_autotune else list
     torch.cuda.empty_cache()
     if models and not is_broken(probe.device):
-        steps.run_tasks(steps.default_tasks(models, has_liger_kernel), *run_options)
+        steps.run_tasks(in_each_mode(steps.default_tasks(models, has_liger_kernel)), *run_options)
         succeeded &= steps.report.succeeded(results[_STEPS])
     if workloads and not is_broken(probe.device):
-        tasks = finetune.default_tasks(workloads, has_liger_kernel)
+        tasks = in_each_mode(finetune.default_tasks(workloads, has_liger_kernel))
         steps.run_tasks(tasks, *run_options, finetune.SUITE)
         succeeded &= finetune.report.succeeded(results[_FINETUNE])
     return results, succeeded
@@ -260,7 +266,7 @@ def _time_suite(
     suite: str, args: argparse.Namespace, probe: Probe, results: Record, progress: Progress
 ) -> bool:
     succeeded = True
-    for case in _MEASURED_HERE[suite](probe):
+    for case in _MEASURED_HERE[suite](probe, args.max_autotune):
         results.setdefault(suite, []).append(case)
         if args.json:
             save(results, args.json)
@@ -272,8 +278,9 @@ def _time_suite(
 def run(args: argparse.Namespace) -> int:
     _check_outputs(args)
     if args.load:
-        for flag in ("suite", "op", "shape", "dtype", "impl", "model", "layers", "jobs", "json"):
-            if getattr(args, flag):
+        choices = ("suite", "op", "shape", "dtype", "impl", "model", "layers", "max-autotune")
+        for flag in (*choices, "jobs", "json"):
+            if getattr(args, flag.replace("-", "_")):
                 raise CommandError(f"--load reports a whole saved run, so it takes no --{flag}")
         results, succeeded = load(args.load), True
     else:

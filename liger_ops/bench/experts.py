@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import liger_ops
-from liger_ops.bench import products
+from liger_ops.bench import inductor, products
 from liger_ops.bench.probe import Probe
 from liger_ops.bench.results import LIGER_KERNEL, OURS, Record, Rows
 
@@ -133,7 +133,7 @@ def _without_grouped_mm(work: Callable[[], Any]) -> Any:
         return work()
 
 
-def measure_case(case: Case, probe: Probe) -> Record:
+def measure_case(case: Case, probe: Probe, max_autotune: bool = False) -> Record:
     torch.manual_seed(0)
     layer, randn = case.layer, partial(torch.randn, device=probe.device)
     experts = _stock_experts(layer, probe.device)
@@ -157,13 +157,13 @@ def measure_case(case: Case, probe: Probe) -> Record:
         pairs = zip(leaves(block), gradients, strict=True)
         return [result.detach(), *(grad for leaf, grad in pairs if id(leaf) not in biases)]
 
-    torch.compiler.reset()
     functions: dict[str, tuple[nn.Module, Any]] = dict.fromkeys((OURS, TRITON), (patched, patched))
     if case.lora:  # Under torch.compile, peft's wrapper compiles again in every call.
         functions["peft"] = stock, stock
     else:
         functions["transformers"] = stock, stock
-        functions["transformers, inductor"] = stock, torch.compile(stock, dynamic=False)
+        compiled = inductor.compiled("transformers, inductor", stock, max_autotune)
+        functions |= {name: (stock, function) for name, function in compiled.items()}
         if find_spec("liger_kernel") and not experts.has_bias:
             functions[LIGER_KERNEL] = stock, partial(_liger_kernel, experts)
     works: dict[str, Any] = {name: partial(run, *pair) for name, pair in functions.items()}
@@ -178,10 +178,10 @@ def measure_case(case: Case, probe: Probe) -> Record:
     return {"op": layer.name, "case": str(case), **figures}
 
 
-def measure(probe: Probe) -> Iterator[Record]:
+def measure(probe: Probe, max_autotune: bool = False) -> Iterator[Record]:
     for case in CASES:
         if not case.lora or find_spec("peft"):
-            yield measure_case(case, probe)
+            yield measure_case(case, probe, max_autotune)
 
 
 def rows(cases: list[Record]) -> Rows:

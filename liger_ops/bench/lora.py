@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import liger_ops
+from liger_ops.bench import inductor
 from liger_ops.bench.probe import Probe
 from liger_ops.bench.products import beside_products
 from liger_ops.bench.results import OURS, Record
@@ -89,7 +90,7 @@ def _results(block: Any, x: Tensor) -> Sequence[Any]:
     return [layer(x) for layer in block.values()]
 
 
-def measure_case(case: Case, probe: Probe) -> Record:
+def measure_case(case: Case, probe: Probe, max_autotune: bool = False) -> Record:
     torch.manual_seed(0)
     base = _base(case, probe.device)
     stock = _with_adapters(base, case)
@@ -108,23 +109,22 @@ def measure_case(case: Case, probe: Probe) -> Record:
         leaves = [x, *(p for p in block.parameters() if p.requires_grad)]
         return [*(y.detach() for y in results), *torch.autograd.grad(results, leaves, upstream)]
 
-    torch.compiler.reset()
-    compiled = torch.compile(lambda x: _results(stock, x), dynamic=False)
+    compiled = inductor.compiled("peft, inductor", lambda x: _results(stock, x), max_autotune)
     works = {
         OURS: partial(run, patched, ours),
         "peft": partial(run, stock, partial(_results, stock)),
-        "peft, inductor": partial(run, stock, compiled),
+        **{name: partial(run, stock, function) for name, function in compiled.items()},
     }
     if case.block == MLP:
         liger_ops.patch(base)
     frozen = partial(run, base, partial(_results, base))
     # Inductor draws other masks, so under dropout its results cannot be compared.
-    unchecked = ("peft, inductor",) if case.dropout else ()
+    unchecked = tuple(compiled) if case.dropout else ()
     figures = beside_products(works, frozen, probe, x.nbytes, unchecked)
     return {"op": case.block, "case": str(case), **figures}
 
 
-def measure(probe: Probe) -> Iterator[Record]:
+def measure(probe: Probe, max_autotune: bool = False) -> Iterator[Record]:
     for case in CASES:
         if not case.nf4 or find_spec("bitsandbytes"):
-            yield measure_case(case, probe)
+            yield measure_case(case, probe, max_autotune)

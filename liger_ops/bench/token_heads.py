@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import liger_ops
+from liger_ops.bench import inductor
 from liger_ops.bench.probe import Probe
 from liger_ops.bench.products import beside_products
 from liger_ops.bench.results import LIGER_KERNEL, OURS, Record
@@ -98,7 +99,9 @@ def _liger_divergence(chunked: bool, *heads: Tensor) -> tuple[Tensor]:
     return (LigerFusedLinearJSD(_BETA)(*heads, labels),)
 
 
-def heads(kind: Kind, shape: Shape, peers: bool = True) -> dict[str, Head]:
+def heads(
+    kind: Kind, shape: Shape, peers: bool = True, max_autotune: bool = False
+) -> dict[str, Head]:
     found: dict[str, Head] = {}
     if kind.distils:
         found[OURS] = _our_divergence
@@ -111,9 +114,8 @@ def heads(kind: Kind, shape: Shape, peers: bool = True) -> dict[str, Head]:
         return found
     if find_spec("trl"):
         found["TRL"] = _trl_divergence if kind.distils else _trl_log_probs
-    torch.compiler.reset()
     formula = _divergence if kind.distils else _log_probs
-    found["inductor"] = torch.compile(formula, fullgraph=True, dynamic=False)
+    found |= inductor.compiled("inductor", formula, max_autotune, fullgraph=True)
     if kind.distils and find_spec("liger_kernel"):
         found[LIGER_KERNEL] = partial(_liger_divergence, False)
         found[f"{LIGER_KERNEL}, chunked"] = partial(_liger_divergence, True)
@@ -132,7 +134,9 @@ def _products(kind: Kind, logits: Tensor, x: Tensor, weight: Tensor, *others: Te
         logits.T @ x
 
 
-def measure_case(kind: Kind, shape: Shape, probe: Probe, peers: bool = True) -> Record:
+def measure_case(
+    kind: Kind, shape: Shape, probe: Probe, peers: bool = True, max_autotune: bool = False
+) -> Record:
     torch.manual_seed(0)
     tokens, hidden, vocabulary, teacher_hidden = shape
     randn = partial(torch.randn, device=probe.device, dtype=torch.bfloat16)
@@ -150,17 +154,19 @@ def measure_case(kind: Kind, shape: Shape, probe: Probe, peers: bool = True) -> 
         gradients = torch.autograd.grad(value, leaves, upstream.to(value.dtype))
         return [value.detach(), *(each.detach() for each in by_products[:1]), *gradients]
 
-    runs = {name: partial(run, head) for name, head in heads(kind, shape, peers).items()}
+    compared = heads(kind, shape, peers, max_autotune)
+    runs = {name: partial(run, head) for name, head in compared.items()}
     products = partial(_products, kind, x.new_empty(tokens, vocabulary), x, weight, *others)
     figures = beside_products(runs, products, probe, sum(leaf.nbytes for leaf in leaves))
     size = f"{tokens}x{hidden}x{vocabulary}" + (f", teacher {teacher_hidden}" * kind.distils)
     return {"op": kind.name, "case": size, **figures}
 
 
-def measure(probe: Probe) -> Iterator[Record]:
+def measure(probe: Probe, max_autotune: bool = False) -> Iterator[Record]:
     for kind in KINDS:
         for shape in SHAPES:
             gc.collect()
             torch.cuda.empty_cache()
             # liger-kernel's divergences take long to compile, so only one shape has those peers.
-            yield measure_case(kind, shape, probe, peers=not kind.distils or shape is SHAPES[0])
+            peers = not kind.distils or shape is SHAPES[0]
+            yield measure_case(kind, shape, probe, peers, max_autotune)

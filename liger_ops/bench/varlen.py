@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import liger_ops
+from liger_ops.bench import inductor
 from liger_ops.bench.finetune.setups import flash_varlen
 from liger_ops.bench.finetune.workloads import packed_lengths
 from liger_ops.bench.probe import REPEATS, Probe
@@ -38,7 +39,7 @@ ATTENTION = (
 
 
 def _attention_functions(
-    lengths: list[int], window: int | None, device: torch.device
+    lengths: list[int], window: int | None, device: torch.device, max_autotune: bool
 ) -> dict[str, Callable[..., Tensor]]:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -68,7 +69,7 @@ def _attention_functions(
 
     mask = visible(None, None, positions[:, None], positions)
     blocks = create_block_mask(visible, None, None, len(positions), len(positions), device)
-    flex = partial(torch.compile(flex_attention, dynamic=False), block_mask=blocks, enable_gqa=True)
+    flex = inductor.compiled("FlexAttention", flex_attention, max_autotune)
     return {
         OURS: partial(
             liger_ops.varlen_attention, cu_seqlens=offsets, max_seqlen=max(lengths), window=window
@@ -77,7 +78,10 @@ def _attention_functions(
         "FlashAttention-2": partial(
             flash_varlen, offsets=offsets, longest=max(lengths), window=window
         ),
-        "FlexAttention": partial(batched, flex),
+        **{
+            name: partial(batched, partial(function, block_mask=blocks, enable_gqa=True))
+            for name, function in flex.items()
+        },
         **({"SDPA on each document": each_document} if window is None else {}),
     }
 
@@ -109,14 +113,14 @@ def _time_each(
     return timings
 
 
-def measure(probe: Probe) -> Iterator[Record]:
+def measure(probe: Probe, max_autotune: bool = False) -> Iterator[Record]:
     randn = partial(torch.randn, device=probe.device, dtype=torch.bfloat16)
     torch.manual_seed(0)
     for packed, (query_heads, key_heads, size), window in ATTENTION:
         lengths = packed_lengths(random.Random(2), TOKENS, TOKENS // 4) if packed else [TOKENS]
         counts = (query_heads, key_heads, key_heads)
         q, k, v = (randn(TOKENS, count, size, requires_grad=True) for count in counts)
-        functions = _attention_functions(lengths, window, probe.device)
+        functions = _attention_functions(lengths, window, probe.device, max_autotune)
         name = f"{len(lengths)} documents" if packed else "1 document"
         name += f", window {window}" if window else ""
         yield {

@@ -69,7 +69,7 @@ def test_the_command_times_checks_saves_and_charts(tmp_path, monkeypatch, capsys
 
 
 def test_the_varlen_suite_checks_before_it_times(monkeypatch, reference):
-    def functions(lengths, window, device):
+    def functions(lengths, window, device, max_autotune):
         offsets = torch.tensor([0, *lengths]).cumsum(0).int()
         return {
             name: lambda *heads, w=w: liger_ops.varlen_attention(*heads, offsets, 64, window=w)

@@ -13,11 +13,11 @@ from tests.bench.test_bench_steps import TINY
 pytest.importorskip("trl")
 
 
-def run_and_reload(suite, folder, monkeypatch, capsys):
+def run_and_reload(suite, folder, monkeypatch, capsys, *flags):
     """The suite's cases. Its table must be the same when it is made from the saved file."""
     monkeypatch.setattr(cli, "open_probe", HostProbe)
     path = folder / "results.json"
-    assert main(["bench", "--suite", suite, "--json", str(path)]) == 0
+    assert main(["bench", "--suite", suite, "--json", str(path), *flags]) == 0
     printed = capsys.readouterr().out
     assert main(["bench", "--load", str(path)]) == 0
     assert printed.endswith(capsys.readouterr().out)
@@ -34,6 +34,21 @@ def test_token_heads_are_checked_against_trl(tmp_path, monkeypatch, capsys, refe
     outcomes = [{n: "us" in t for n, t in case["implementations"].items()} for case in cases]
     with_peers = {"ours": True, "TRL": True, "inductor": False}
     assert outcomes == [with_peers, with_peers, {"ours": True}, with_peers]
+
+
+def test_max_autotune_is_a_peer_on_request(tmp_path, monkeypatch, capsys, reference):
+    def fake_compile(formula, mode, **_):
+        scale = 2 if mode == "max-autotune-no-cudagraphs" else 1
+        return lambda *args: [scale * result for result in formula(*args)]
+
+    monkeypatch.setattr(token_heads, "SHAPES", [token_heads.Shape(16, 8, 64, 12)])
+    monkeypatch.setattr(token_heads, "KINDS", token_heads.KINDS[:1])
+    monkeypatch.setattr(products, "ROUNDS", 1)
+    monkeypatch.setattr(token_heads, "find_spec", lambda name: None)
+    monkeypatch.setattr(torch, "compile", fake_compile)
+    [case] = run_and_reload("token-heads", tmp_path, monkeypatch, capsys, "--max-autotune")
+    outcomes = {name: "us" in timing for name, timing in case["implementations"].items()}
+    assert outcomes == {"ours": True, "inductor": True, "inductor, max-autotune": False}
 
 
 def test_lora_layers_are_checked_against_peft(tmp_path, monkeypatch, capsys, reference):

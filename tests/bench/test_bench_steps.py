@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from liger_ops.__main__ import main
-from liger_ops.bench import cli, steps, table
+from liger_ops.bench import cli, finetune, steps, table
 from liger_ops.bench.results import load, new_results, save
 from liger_ops.bench.steps import MODELS, Settings, Task, Variant, patched, report, runner
 from tests.support.doc_samples import ROOT, documented
@@ -60,10 +60,11 @@ def break_graph(model):
 
 
 def inspect_worker(training):
-    """When the turn ended, what the batch held, and how many models are alive."""
+    """When the turn ended, what the batch held, how many models are alive, and Inductor's mode."""
     gc.unfreeze()
     models = sum(type(each) is type(training.model) for each in gc.get_objects())
-    return {"time": time.time(), "inputs": sorted(training.batch), "models": models}
+    found = {"time": time.time(), "inputs": sorted(training.batch), "models": models}
+    return found | {"tunes": torch._inductor.config.coordinate_descent_tuning}
 
 
 def test_workers_compile_together_and_take_turns(tmp_path, quick_workers):
@@ -71,7 +72,7 @@ def test_workers_compile_together_and_take_turns(tmp_path, quick_workers):
         Variant("eager", after=inspect_worker),
         Variant("patched + compiled", patched(), compiled=True, after=inspect_worker),
         Variant("broken", break_graph, compiled=True, after=fail),
-        Variant("padded", patched(), padded=True, after=inspect_worker),
+        Variant("padded", patched(), padded=True, after=inspect_worker, max_autotune=True),
         Variant("spoilt", spoil, after=die),
         Variant("dies", die, compiled=True),
         Variant("raises", fail),
@@ -94,6 +95,7 @@ def test_workers_compile_together_and_take_turns(tmp_path, quick_workers):
     assert eager["hook"]["time"] < ours["hook"]["time"] < padded["hook"]["time"]
     assert "attention_mask" in set(padded["hook"]["inputs"]) - set(eager["hook"]["inputs"])
     assert padded["hook"]["models"] == 1  # the dry run's model would count towards the peak
+    assert padded["hook"]["tunes"] and not ours["hook"]["tunes"]
     assert broken["hook_failed"] == raises["failed"] == "ValueError: no good"
     assert spoilt["hook_failed"] == dies["failed"] == "the worker died with exit code 3"
     assert not report.succeeded(records)
@@ -103,6 +105,17 @@ def test_a_worker_that_hangs_is_stopped():
     tasks = [Task(TINY, Variant("hangs", before=hang))]
     [record] = steps.run_tasks(tasks, 2, replace(QUICK, compile_timeout=0.5))["steps"]
     assert record["failed"] == "the worker ran out of time"
+
+
+def test_max_autotune_doubles_only_the_compiled_peers():
+    tasks = [*steps.default_tasks(MODELS.values()), *finetune.default_tasks(finetune.WORKLOADS)]
+    added = [task.variant for task in steps.with_max_autotune(tasks) if task not in tasks]
+    names = {"torch.compile, max-autotune", "each layer compiled, max-autotune"}
+    assert {variant.name for variant in added} == names
+    assert all(variant.max_autotune for variant in added)
+    tuned = step("torch.compile, max-autotune", 110, 20, stock=True)
+    *_, row = report.ratio_rows([*PEERS, tuned, step("patched", 100, 10)])
+    assert row[2:] == [tuned["variant"], "1.100x", "0.500x"]
 
 
 def test_jobs_limits_the_models_that_compile_at_once():

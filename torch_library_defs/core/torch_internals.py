@@ -519,6 +519,14 @@ def compile_backward_with_forward() -> None:
     config.force_non_lazy_backward_lowering = True
 
 
+def set_compile_mode(mode: str) -> None:
+    """From now on, Inductor works in this mode of `torch.compile`, under any backend."""
+    from torch._inductor import config, list_mode_options
+
+    for name, value in list_mode_options(mode).items():
+        setattr(config, name, value)
+
+
 def compile_in_process() -> None:
     """From now on, Inductor starts no pool of compiling processes."""
     from torch._inductor import config

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import liger_ops
+from liger_ops.bench.inductor import MAX_AUTOTUNE
 from liger_ops.bench.results import LIGER_KERNEL, OURS
 from liger_ops.bench.single_ops.ops import OPS
 from liger_ops.bench.single_ops.record import Op
@@ -59,7 +60,7 @@ def build(implementation: str, name: str) -> Callable[..., Any]:
     if implementation == "inductor":
         return _inductor(op, None)
     if implementation == "inductor-autotune":
-        return _inductor(op, "max-autotune-no-cudagraphs")
+        return _inductor(op, MAX_AUTOTUNE)
     if implementation == LIGER_KERNEL and op.liger_kernel is not None:
         return op.liger_kernel
     raise ValueError(f"{implementation} has no {name}")

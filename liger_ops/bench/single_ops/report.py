@@ -6,7 +6,7 @@ from typing import Any
 
 from liger_ops.bench.results import Record, Rows, case_label, names, share, speedup, total_us
 
-_NOISE = 0.03  # a case counts as lost when it is this much slower than a peer
+_NOISE = 0.02  # a case counts as lost when it is this much slower than a peer
 # Colour and shape both differ, so that the chart reads without colour too.
 _STYLES = {
     "ours": ("#0072b2", "o"),

@@ -3,7 +3,7 @@
 from . import report
 from .models import MODELS, Model
 from .runner import run_tasks
-from .tasks import Settings, Task, Variant, default_tasks, patched
+from .tasks import Settings, Task, Variant, default_tasks, patched, with_max_autotune
 from .worker import Training
 
 __all__ = [
@@ -17,4 +17,5 @@ __all__ = [
     "patched",
     "report",
     "run_tasks",
+    "with_max_autotune",
 ]

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from liger_ops.bench.inductor import tuned_name
 from liger_ops.bench.results import LIGER_KERNEL, Record, Rows
 from liger_ops.bench.steps.tasks import COMPILED, EAGER, PATCHED, PATCHED_COMPILED
 
 _TOLERANCES = {"loss": 0.002, "gradient_norm": 0.02}  # relative to the stock model's
+_PEERS = (COMPILED, tuned_name(COMPILED), LIGER_KERNEL)
 
 
 def _model(step: Record) -> str:
@@ -45,7 +47,7 @@ def check(step: Record, steps: Sequence[Record]) -> str:
 
 def succeeded(steps: Sequence[Record]) -> bool:
     """Whether everything but the peers ran, and gave the right numbers."""
-    ours = (step for step in steps if step["variant"] not in (EAGER, COMPILED, LIGER_KERNEL))
+    ours = (step for step in steps if step["variant"] not in (EAGER, *_PEERS))
     return all(check(step, steps) not in ("failed", "WRONG") for step in ours)
 
 
@@ -75,7 +77,7 @@ def ratio_rows(steps: Sequence[Record]) -> Rows:
         if step["variant"] not in (PATCHED, PATCHED_COMPILED):
             continue
         for peer in _comparable(step, correct):
-            if peer["variant"] in (COMPILED, LIGER_KERNEL):
+            if peer["variant"] in _PEERS:
                 speedup = f"{peer['ms'] / step['ms']:.3f}x"
                 # On a CPU, memory is not measured and the peak is 0.
                 peak = peer["peak_bytes"]

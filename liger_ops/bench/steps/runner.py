@@ -168,7 +168,9 @@ def run_tasks(
             _prepare(workers, min(jobs, _MAX_DRY_RUNS), settings.compile_timeout, progress)
             for each in workers:
                 if "failed" not in each.record:
-                    each.take_turn(settings.turn_timeout)
+                    # Inductor searches for a kernel's tiles at its first launch.
+                    tuning = settings.compile_timeout * each.task.variant.max_autotune
+                    each.take_turn(settings.turn_timeout + tuning)
                 records.append(each.record)
                 save_json()
                 progress(f"timed {each.task}: {suite.progress_line(each.record)}")

@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import liger_ops
+from liger_ops.bench.inductor import tuned_name
 from liger_ops.bench.results import LIGER_KERNEL
 from liger_ops.bench.steps.models import Model
 
@@ -25,11 +26,16 @@ class Variant:
     padded: bool = False
     before: Callable[[Model], object] | None = None  # runs before the model is built
     after: Callable[[Any], object] | None = None  # gets the Training once it has been timed
+    max_autotune: bool = field(default=False, kw_only=True)
 
     @property
     def stock(self) -> bool:
         """Whether the model is transformers' own, compiled or not."""
         return self.apply is None and self.before is None
+
+    @property
+    def is_ours(self) -> bool:
+        return getattr(self.apply, "func", None) is liger_ops.patch
 
 
 class Task(NamedTuple):
@@ -62,6 +68,17 @@ def apply_liger_kernel(model: Model) -> None:
     from liger_kernel import transformers
 
     getattr(transformers, f"apply_liger_kernel_to_{model.model_type}")()
+
+
+def with_max_autotune(tasks: Iterable[Any]) -> list[Any]:
+    """After each peer that Inductor compiles, adds the same with max-autotune."""
+    found = []
+    for task in tasks:
+        found.append(task)
+        if task.variant.compiled and not task.variant.is_ours:
+            tuned = replace(task.variant, name=tuned_name(task.variant.name), max_autotune=True)
+            found.append(task._replace(variant=tuned))
+    return found
 
 
 def default_tasks(models: Iterable[Model], liger_kernel: bool = True) -> list[Task]:

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from liger_ops.bench.inductor import MAX_AUTOTUNE
 from liger_ops.bench.probe import synchronize
 from liger_ops.bench.results import Record, describe
 from liger_ops.bench.steps.report import progress_line
@@ -177,6 +178,8 @@ def work(connection: Connection, suite: Suite, task: Any, settings: Settings, al
     try:
         if not alone:
             torch_internals.compile_in_process()  # or each worker would start a pool of its own
+        if task.variant.max_autotune:
+            torch_internals.set_compile_mode(MAX_AUTOTUNE)
         training, figures = suite.measure(task, settings, Turn(connection))
         connection.send(figures)
         if task.variant.after:

@@ -27,7 +27,7 @@ class _Current(threading.local):
 current = _Current()
 
 
-def _why_not_traceable(module: fx.GraphModule) -> str:
+def _why_not_replayable(module: fx.GraphModule) -> str:
     devices = set()
     graphs = (each.graph for each in module.modules() if isinstance(each, fx.GraphModule))
     for node in (node for graph in graphs for node in graph.nodes):
@@ -80,7 +80,7 @@ def _share_memory(results: Sequence[Tensor], inputs: Sequence[Tensor]) -> bool:
 def compile_graph(
     module: fx.GraphModule, inputs: list[Any], options: dict[str, Any]
 ) -> CompiledGraph:
-    why_not_replayed = _why_not_traceable(module)
+    why_not_replayed = _why_not_replayable(module)
     with without_donated_buffers():
         return CompiledGraph(compile_with_inductor(module, inputs, options), why_not_replayed)
 

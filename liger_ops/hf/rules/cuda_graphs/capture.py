@@ -1,7 +1,7 @@
 """Captures the calls of one pass through the layers, in order."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -39,10 +39,8 @@ def _gradients(results: Sequence[Tensor], inputs: Sequence[Any], upstream: Seque
         return torch.autograd.grad(*ends, given, retain_graph=True, allow_unused=True)
 
 
-@contextmanager
-def _same_random_numbers(device: torch.device) -> Iterator[None]:
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        yield
+def _same_random_numbers(device: torch.device) -> AbstractContextManager[None]:
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
 
 
 def _ordinary_step(compiled: CompiledGraph, args: Sequence[Any]) -> list[Any]:
