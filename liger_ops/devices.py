@@ -25,7 +25,8 @@ class DeviceProfile:
         max_programs: programs in a launch. Kernels stride over the rest of their tiles.
         threads_per_core, registers_per_core: what a core holds at once; 0 registers if unknown.
         staging_bytes: shared memory through which a program may pipeline its loads, or 0.
-        bulk_prefetch: whether it has sm_90's instruction that brings a whole row into L2.
+        bulk_prefetch: whether it has sm_90's instruction that brings a whole row into L2, and its
+            dependent launches.
         buffer_bytes: for a core that keeps all its values in one buffer rather than in registers,
             that buffer's size, which then decides the tiles. 0 for a GPU.
         buffer_margin: the share of the buffer that plans may fill.

@@ -31,6 +31,7 @@ from .losses import (
     linear_log_probs,
     rescale,
     tvd,
+    tvd_signs,
 )
 from .losses import vocabulary_shard as head_slab
 
@@ -60,6 +61,7 @@ __all__ = [
     "softmax",
     "split_mlp",
     "tvd",
+    "tvd_signs",
 ]
 
 compile_cache.track(__name__)

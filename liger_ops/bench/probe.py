@@ -50,11 +50,11 @@ def busy_seconds(work: Callable[[], object], device: torch.device) -> float:
     return total / 1e9
 
 
-def peak_with_pools(device: torch.device) -> int:
-    """The allocator's peak, and the memory of CUDA graphs, which it counts as free."""
-    pools = (s for s in torch.cuda.memory_snapshot() if s["segment_pool_id"] != (0, 0))
-    held = sum(s["total_size"] - s["allocated_size"] for s in pools)
-    return torch.cuda.max_memory_allocated(device) + held
+def pooled_bytes(device: torch.device) -> int:
+    """The memory of CUDA graphs, which the allocator's peak counts as free."""
+    segments = torch.cuda.memory_snapshot() if device.type == "cuda" else ()
+    pools = (s for s in segments if s["segment_pool_id"] != (0, 0))
+    return sum(s["total_size"] - s["allocated_size"] for s in pools)
 
 
 class CudaProbe:

@@ -11,7 +11,7 @@ import torch
 
 import liger_ops
 from liger_ops.bench.finetune.workloads import conversation_length
-from liger_ops.bench.probe import Probe, synchronize
+from liger_ops.bench.probe import Probe, pooled_bytes, synchronize
 from liger_ops.bench.results import OURS, Record, Rows, describe
 from liger_ops.bench.steps.models import MODELS, Model
 
@@ -111,7 +111,7 @@ def _time(trainer: Any, probe: Probe) -> Record:
     trainer.add_callback(Stopwatch())
     loss = trainer.train().training_loss
     held = torch.cuda.memory_allocated()
-    peak = probe.peak_bytes(trainer.train) + held
+    peak = probe.peak_bytes(trainer.train) + held + pooled_bytes(probe.device)
     first, second = (
         (tokens - before) / (end - start)
         for (start, before), (end, tokens) in (marks[:2], marks[2:])

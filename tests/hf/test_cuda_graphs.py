@@ -247,8 +247,9 @@ def test_bf16_in_bounded_memory(graphs, name):
     truth = build(name, DEVICE)
     stock, patched = pair(name, lambda model: model.bfloat16())
 
-    def pooled():
-        torch.cuda.empty_cache()
+    def pooled(empties_cache=True):
+        if empties_cache:
+            torch.cuda.empty_cache()
         pools = (s for s in torch.cuda.memory_snapshot() if s["segment_pool_id"] != (0, 0))
         return sum(segment["total_size"] for segment in pools)
 
@@ -263,7 +264,7 @@ def test_bf16_in_bounded_memory(graphs, name):
         assert_as_accurate(step(patched, inputs), step(stock, inputs), step(truth, inputs))
     with torch.no_grad():
         patched.eval()(**padded(12))
-    assert pooled() < for_largest
+    assert pooled(empties_cache=False) < for_largest
 
 
 def test_a_graph_that_changes_its_input_is_found_though_its_first_run_failed():

@@ -16,7 +16,7 @@ from torch import Tensor
 from liger_ops.bench.finetune.base_products import base_products
 from liger_ops.bench.finetune.report import progress_line
 from liger_ops.bench.finetune.setups import PATCHED_LAYERS, Task
-from liger_ops.bench.probe import busy_seconds, peak_with_pools, synchronize
+from liger_ops.bench.probe import busy_seconds, pooled_bytes, synchronize
 from liger_ops.bench.results import Record
 from liger_ops.bench.steps.tasks import PATCHED, Settings
 from liger_ops.bench.steps.worker import Suite, Turn, compile_counts, gradient_norm, needs_dry_run
@@ -158,7 +158,8 @@ def _measure(task: Task, settings: Settings, turn: Turn) -> tuple[Finetuning, Re
         if on_gpu:
             torch.cuda.reset_peak_memory_stats(training.device)
         passes.append(training.seconds(training.batches))
-    peak = peak_with_pools(training.device) if on_gpu else 0
+    peak = torch.cuda.max_memory_allocated(training.device) if on_gpu else 0
+    peak += pooled_bytes(training.device)
     if not task.workload.optimizer:
         figures |= training.outcome()
     if on_gpu and setup.name == PATCHED_LAYERS:

@@ -17,7 +17,9 @@ def _buffered_piece(profile: DeviceProfile) -> int:
 
 
 @cache
-def runs(profile: DeviceProfile, per_group: int, bound: int, vector: int, splits: bool) -> Tiling:
+def runs(
+    profile: DeviceProfile, per_group: int, bound: int, vector: int, splits: bool, lag: int = 0
+) -> Tiling:
     """For channels of up to `bound` positions, a power of two. A tile's row is a run."""
     if profile.buffer_bytes:
         width = min(bound, _buffered_piece(profile))
@@ -37,6 +39,7 @@ def runs(profile: DeviceProfile, per_group: int, bound: int, vector: int, splits
         threads // lanes,
         warps,
         prefetch=profile.bulk_prefetch and vector < 8,
+        lag=lag,
         vector=vector,
         peers=threads * splits,
     )
@@ -50,9 +53,12 @@ def channels_first(
         per_group * positions * element_bytes,
         min(next_power_of_2(positions), _WIDEST_RUN),
     )
-    T = runs(profile, per_group, bound, vector, size > _WHOLE_BYTES)
+    # The programs of a group that takes up much of the device would wait long for each other.
+    lags = size > max(profile.cores // 4, 1) * _SEGMENT_BYTES
+    T = runs(profile, per_group, bound, vector, size > _WHOLE_BYTES, profile.cores * lags)
+    segment_bytes = _SEGMENT_BYTES // 2 if lags else _SEGMENT_BYTES  # More then stay in cache.
     total = T.row_tiles(per_group * ceil_div(positions, T.width))
-    steps = ceil_div(total, min(ceil_div(size, _SEGMENT_BYTES), T.peers or 1))
+    steps = ceil_div(total, min(ceil_div(size, segment_bytes), T.peers or 1))
     return T, steps, ceil_div(total, steps)
 
 

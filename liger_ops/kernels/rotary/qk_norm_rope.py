@@ -180,6 +180,8 @@ def _backward(
     WIDTH: tl.constexpr,
 ) -> None:
     """q goes before k, since registers for both weights and their sums would leave few programs."""
+    if T.has_dependent and PARTIALS is not None:
+        tl.extra.cuda.gdc_launch_dependents()
     shared = (COS, SIN, (seq, reciprocal, shift, stream_bits), tl.full((), eps, ACC))
     first, after = tl.program_id(0), _first_tile_after(tl.cdiv(q_rows, T.rows))
     _backward_heads(

@@ -39,6 +39,7 @@ _TYPE_NAMES = {
     torch.float64: "fp64",
     torch.bool: "u8",
     torch.uint8: "u8",
+    torch.int16: "i16",
     torch.int32: "i32",
     torch.int64: "i64",
 }
@@ -211,6 +212,8 @@ class Kernel:
         options: dict[str, Any] = {"debug": self.asserts, "sanitize_overflow": False}
         if T.registers:
             options["maxnreg"] = T.registers
+        if T.dependent:
+            options["launch_pdl"] = True
         options.update(T.profile.launch_options, num_warps=T.warps)
         if options.get("grf_mode") == "large":
             # Intel's Triton has this name for it from 3.6 on.

@@ -21,7 +21,9 @@ LIVE_VALUES = 5
 
 
 @cache
-def plan(profile: DeviceProfile, width: int, few_rows: bool = False) -> Tiling:
+def plan(
+    profile: DeviceProfile, width: int, few_rows: bool = False, dependent: bool = False
+) -> Tiling:
     """Narrow, tall tiles: few columns are shared among the cores, and latency sets the time."""
     if profile.buffer_bytes:
         piece = min(next_power_of_2(ceil_div(width, profile.cores)), 256)
@@ -29,7 +31,8 @@ def plan(profile: DeviceProfile, width: int, few_rows: bool = False) -> Tiling:
         return buffered.tile(profile, LIVE_VALUES, width, piece, piece, most_rows)
     piece = min(max(power_of_2_within(width // profile.cores), 8), 64)
     threads = 128 if few_rows else 256
-    return Tiling(profile, width, piece, 32 * threads // piece, warps_for(threads, profile))
+    rows, warps = 32 * threads // piece, warps_for(threads, profile)
+    return Tiling(profile, width, piece, rows, warps, dependent=dependent)
 
 
 @kernel
@@ -44,6 +47,8 @@ def _add_up(
     T: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> None:
+    if T.dependent:
+        tl.extra.cuda.gdc_wait()
     if SCALAR is not None:
         if tl.program_id(0) == tl.num_programs(0) - 1:
             terms = tl.zeros((T.rows,), TERMS.dtype.element_ty)
@@ -88,6 +93,7 @@ class PartialSums:
         rows: int = 0,
     ) -> None:
         self.first, self.second, self.profile = first, second, T.profile
+        self.dependent = T.has_dependent
         self.split = 0 if first is None else first.numel()
         self.width = self.split + (0 if second is None else second.numel())
         like = second if first is None else first
@@ -113,7 +119,7 @@ class PartialSums:
         """
         some = terms if self.scratch is None else self.scratch
         if some is not None:
-            T = plan(self.profile, max(self.width, 1), few_rows)
+            T = plan(self.profile, max(self.width, 1), few_rows, self.dependent)
             count = None if terms is None else len(terms)
             args = (self.first, self.second, self.scratch, programs, scalar, terms, count)
             # The scalar has a program to itself.

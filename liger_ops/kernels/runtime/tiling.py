@@ -47,6 +47,10 @@ class Tiling:
     loads: int = 1
     # The most programs that share a row by way of `exchange.py`; 0 if each works alone.
     peers: int = 0
+    # Whether the launch that adds up its partial sums is a dependent one.
+    has_dependent: bool = field(default=False, kw_only=True)
+    # Whether it may start while the kernel before it runs, and waits for that by itself (sm_90).
+    dependent: bool = field(default=False, kw_only=True)
     # What the tile's values take at their peak, in a core that works in one buffer.
     live_bytes: int = field(default=0, repr=False)
 

@@ -91,16 +91,23 @@ TVD = OpRecord(
             SymInt ignore_index=-100) -> Tensor
         tvd_backward(Tensor grad, int needs, Tensor p, Tensor q, Tensor? shift_labels=None,
             str reduction="batchmean", SymInt ignore_index=-100) -> (Tensor?, Tensor?)
+        tvd_signs(Tensor p, Tensor q, Tensor? shift_labels, str reduction, SymInt ignore_index)
+            -> (Tensor, Tensor)
+        tvd_signs_backward(Tensor grad, int needs, Tensor signs, Tensor p, Tensor q,
+            Tensor? shift_labels, str reduction, SymInt ignore_index) -> (Tensor?, Tensor?)
     """,
     shardings={"batch": {"p": 0, "q": 0, "shift_labels": 0}, "columns": {"p": 1, "q": 1}},
     odd_shapes=(
         OddShape(BF16, "contiguous", 3, 7, width=7, reduction="none"),
         OddShape(F32, "unaligned", 1, 5, width=50257),
+        OddShape(BF16, "unaligned", 1, 5, width=2056),
     ),
     many_tiles=(dict(seq=7, width=5000),),
+    ahead_of_time=(dict(width=1153),),
     full_tiles=(dict(width=4096, reduction="none"),),
     rowwise=False,
     labels="shift_labels",
+    may_save=lambda tensor, arguments: 4 * tensor.nbytes == arguments["p"].numel(),
     vmap_loops=True,  # It reduces inside its kernel.
     may_be_plain=("shift_labels",),
     all_reduces=_all_reduces_of_tvd,
