@@ -18,6 +18,7 @@ from liger_ops.hf.rules.cuda_graphs.payoff import Payoff
 from . import simulated_graphs
 from .families import batch, build, randomise_vectors
 from .steps import Step, assert_as_accurate, assert_same
+from .trl_trainers import make_trainer
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -281,6 +282,16 @@ def test_a_graph_that_changes_its_input_is_found_though_its_first_run_failed():
     assert not compiled.has_run
     compiled.run_first((torch.zeros(1),))
     assert "in place" in compiled.why_not_replayed
+
+
+def test_dpo_takes_the_stock_steps(graphs, tmp_path):
+    pytest.importorskip("trl")
+    stock, patched = (make_trainer("DPO", tmp_path, max_steps=3) for _ in range(2))
+    liger_ops.patch_trainer(patched, compile=True, cuda_graphs=True)
+    for trainer in (stock, patched):
+        trainer.train()
+    assert graphs(patched.model).replays
+    torch.testing.assert_close(patched.model.state_dict(), stock.model.state_dict())
 
 
 def test_graphs_need_compile_and_a_decoder():

@@ -228,6 +228,22 @@ def test_rows_of_zeros(op, backend, device):
     check(op, arguments)
 
 
+@pytest.mark.parametrize("labelled", [False, True])
+def test_tvd_keeps_the_same_signs_by_either_route(labelled, kernels, device):
+    """Backward may run the kernel on what the reference's forward has saved."""
+    arguments = OP["tvd"].sample(Maker(device), labelled=labelled)
+    p, q, labels = (arguments[name] for name in ("p", "q", "shift_labels"))
+    q[:, ::3], q[0, 1] = p[:, ::3], torch.nan
+    _, signs = torch.ops.liger.tvd_signs(p, q, labels, "sum", -100)
+    with liger_ops.use_reference():
+        assert torch.equal(torch.ops.liger.tvd_signs(p, q, labels, "sum", -100)[1], signs)
+        loss = liger_ops.tvd(p.requires_grad_(), q, labels, "sum")
+    assert torch.equal(loss.grad_fn.saved_tensors[0], signs)
+    kept = 1 if labels is None else (labels != -100)[:, None]
+    expected = 0.5 * (p - q).detach().nan_to_num().sign() * kept
+    assert torch.equal(torch.autograd.grad(loss, p)[0], expected)
+
+
 def test_tvd_has_no_gradient_where_the_distributions_agree(backend, device):
     arguments = OP["tvd"].sample(Maker(device))
     arguments["q"][:, ::2] = arguments["p"][:, ::2]
