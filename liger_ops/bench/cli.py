@@ -87,7 +87,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-autotune",
         action="store_true",
-        help="also time compiled layers, heads and models in that mode, as single ops always are",
+        help="add a peer in Inductor's max-autotune mode to every suite; single ops always have it",
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="save results after every case")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw a PNG chart")

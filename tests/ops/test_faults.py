@@ -244,6 +244,11 @@ def test_tvd_keeps_the_same_signs_by_either_route(labelled, kernels, device):
     assert torch.equal(torch.autograd.grad(loss, p)[0], expected)
 
 
+def test_tvd_names_a_missing_input_when_the_other_is_trained():
+    with pytest.raises(TypeError, match="tvd: p must be a tensor"):
+        liger_ops.tvd(None, torch.rand(2, 8, requires_grad=True))
+
+
 def test_tvd_has_no_gradient_where_the_distributions_agree(backend, device):
     arguments = OP["tvd"].sample(Maker(device))
     arguments["q"][:, ::2] = arguments["p"][:, ::2]

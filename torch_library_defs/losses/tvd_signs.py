@@ -71,9 +71,10 @@ tvd_signs_backward = Op(
 register_with_saved_results(tvd_signs, tvd_signs_backward, ("p", "q"))
 
 
-def _applies(p: Tensor, *_: Any) -> bool:
+def _applies(p: Any, *_: Any) -> bool:
+    fits = isinstance(p, Tensor) and p.dim() == 2 and p.shape[1] % PER_WORD == 0
     # A checkpoint's two forwards must save the same tensors, even if only one is in a mode.
-    return p.dim() == 2 and p.shape[1] % PER_WORD == 0 and not has_saved_tensor_hooks()
+    return fits and not has_saved_tensor_hooks()
 
 
 tvd.tvd.divert_in_eager(_applies, lambda *args: tvd_signs(*args)[0])

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import cache
 
+from ...backend import INTERPRETING
 from ...devices import DeviceProfile
 from ..runtime import buffered
 from ..runtime.tiling import (
@@ -85,8 +86,8 @@ def norm_backward(profile: DeviceProfile, head_size: int, pairs: int, itemsize: 
     T = norm_forward(profile, head_size, pairs, itemsize)
     taller = itemsize == 2 and T.piece >= pairs
     T = replace(T, rows=T.rows * (1 + taller), heads=2, programs_per_core=8)
-    # With few heads, the wait for a second launch would be a tenth of the time.
-    T = replace(T, has_dependent=profile.bulk_prefetch)
+    # With few heads, the wait for a second launch shows in the time.
+    T = replace(T, has_dependent=profile.bulk_prefetch and not INTERPRETING)
     if taller and 2 * pairs == head_size and profile.staging_bytes:
         # Three programs fit a core. Unless told so, NVIDIA's assembler may delay a head's loads to
         # save registers.
