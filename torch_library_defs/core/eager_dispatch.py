@@ -64,6 +64,16 @@ class EagerShortcut:
         apply = DISPATCHER.native_apply(type(name, (torch.autograd.Function,), members))
         self.apply = partial(_apply_then_finish, apply) if self.defers else apply
 
+    def divert(self, applies: Callable[..., bool], instead: Callable[..., Any]) -> None:
+        if (apply := self.apply) is None:
+            return
+
+        def diverted(*args: Any) -> Any:
+            inputs = args[:-1]
+            return instead(*inputs) if applies(*inputs) else apply(*args)
+
+        self.apply = diverted
+
     def _kernel(self, device_type: str) -> Callable[..., Any]:
         assert DISPATCHER is not None
         op, bodies, (device_key, autograd_key) = self.op, self.bodies, _KEYS[device_type]

@@ -116,11 +116,7 @@ class Op(Signature):
 
     def divert_in_eager(self, applies: Callable[..., bool], instead: Callable[..., Any]) -> None:
         """Where `applies`, an eager call that needs gradients returns `instead(*arguments)`."""
-        if (apply := self._shortcut.apply) is not None:
-            # The shortcut passes the op's body after its arguments.
-            self._shortcut.apply = lambda *args: (
-                instead(*args[:-1]) if applies(*args[:-1]) else apply(*args)
-            )
+        self._shortcut.divert(applies, instead)
 
     def register_kernel(self, device_type: str, kernel: Callable[..., Any]) -> None:
         """Makes `kernel(results, *arguments)` fill the results for tensors of one device type."""

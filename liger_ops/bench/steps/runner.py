@@ -168,9 +168,11 @@ def run_tasks(
             _prepare(workers, min(jobs, _MAX_DRY_RUNS), settings.compile_timeout, progress)
             for each in workers:
                 if "failed" not in each.record:
-                    # Inductor searches for a kernel's tiles at its first launch.
-                    tuning = settings.compile_timeout * each.task.variant.max_autotune
-                    each.take_turn(settings.turn_timeout + tuning)
+                    timeout = settings.turn_timeout
+                    if each.task.variant.max_autotune:
+                        # Inductor searches for a kernel's tiles at its first launch.
+                        timeout += settings.compile_timeout
+                    each.take_turn(timeout)
                 records.append(each.record)
                 save_json()
                 progress(f"timed {each.task}: {suite.progress_line(each.record)}")
