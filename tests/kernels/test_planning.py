@@ -62,7 +62,9 @@ def every_plan(profile, width, itemsize, pairs):
     T = norms.gated_backward(profile, width, max(itemsize, 4), *[itemsize] * 3)
     yield norm(T, norms.GATED_BACKWARD_LIVE_VALUES)
     rotation = Rotation(pairs, rest=int(width > 2 * pairs))
-    yield heads(rotary.rotation(profile, width, rotation, itemsize)[0], rotary.LIVE_VALUES)
+    for all_heads in (12, 40):
+        T, _ = rotary.rotation(profile, width, rotation, itemsize, all_heads)
+        yield heads(T, rotary.LIVE_VALUES)
     if width <= rotary.widest_head(profile):
         for plan, values in [
             (rotary.norm_forward, rotary.LIVE_VALUES),

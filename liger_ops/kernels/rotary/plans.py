@@ -20,6 +20,8 @@ LIVE_VALUES = 12
 NORM_BACKWARD_LIVE_VALUES = 16
 _WIDEST_PIECE = 512
 _CACHE_LINE_BYTES = 128
+# With so few heads a thread has little work, and fewer, larger programs are faster.
+_FEW_HEADS = 12
 
 
 @cache
@@ -57,7 +59,7 @@ def rope(
 
 @cache
 def rotation(
-    profile: DeviceProfile, head_size: int, R: Rotation, itemsize: int
+    profile: DeviceProfile, head_size: int, R: Rotation, itemsize: int, all_heads: int
 ) -> tuple[Tiling, Rotation]:
     """Where half a head is no whole number of cache lines, a warp takes consecutive vectors."""
     T, vector = rope(profile, head_size, R.pairs, itemsize), vector_in(R.pairs, itemsize)
@@ -66,7 +68,8 @@ def rotation(
     if profile.buffer_bytes or not (in_halves and ragged and vector * itemsize >= 8):
         return T, R
     heads = T.heads if vector * itemsize == VECTOR_BYTES else min(T.heads, 4)
-    T = replace(T, piece=vector, rows=128, warps=warps_for(128, profile), heads=heads)
+    threads = 256 if all_heads <= _FEW_HEADS else 128
+    T = replace(T, piece=vector, rows=threads, warps=warps_for(threads, profile), heads=heads)
     return T, replace(R, mirrored=True)
 
 

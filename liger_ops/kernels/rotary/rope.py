@@ -99,7 +99,7 @@ def _launch(
     counts = (0 if q_out is None else shape[heads_dim], 0 if k_out is None else k.shape[heads_dim])
     if batch * seq * head_size * sum(counts) == 0:
         return
-    T, rotation = plans.rotation(profile_of(q.device), head_size, rotation, q.itemsize)
+    T, rotation = plans.rotation(profile_of(q.device), head_size, rotation, q.itemsize, sum(counts))
     outputs = HeadResults(results, heads_dim)
     operands = (*outputs.operands, as_heads(q, heads_dim), as_heads(k, heads_dim))
     heads = head_rows.head_groups(T, counts, operands)
