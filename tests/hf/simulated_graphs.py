@@ -1,12 +1,14 @@
 """Stands in for CUDA graphs on the CPU: a capture records ops, and a replay runs them in place."""
 
 import contextlib
+import time
+from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from liger_ops.hf.rules.cuda_graphs import pools
+from liger_ops.hf.rules.cuda_graphs import payoff, pools
 
 aten = torch.ops.aten
 
@@ -54,3 +56,20 @@ def simulate(monkeypatch):
     monkeypatch.setattr(pools, "Pools", Pools)
     monkeypatch.setattr(pools, "can_capture", lambda tensor: True)
     monkeypatch.setattr(pools, "refusing_to_wait", contextlib.nullcontext)
+
+
+class Event:
+    def __init__(self, enable_timing):
+        self.seconds = time.perf_counter()
+
+    def query(self):
+        return True
+
+    def elapsed_time(self, end):
+        return (end.seconds - self.seconds) * 1e3
+
+
+def simulate_events(monkeypatch):
+    stream = SimpleNamespace(record_event=lambda event: event)
+    cuda = SimpleNamespace(Event=Event, current_stream=lambda device: stream)
+    monkeypatch.setattr(payoff, "torch", SimpleNamespace(cuda=cuda))

@@ -317,14 +317,30 @@ def test_a_bucket_holds_its_batch_and_wastes_little():
 
 
 @pytest.mark.parametrize(
-    ("ordinary_ms", "replayed_ms", "pays"),
-    [(30.5, 15, True), (30.5, 28, False), (45, None, False), (10, None, False)],
+    ("trains_embeddings", "replayed_ms", "pays"),
+    [(True, 10, True), (True, 40, False), (False, 10, True)],
 )
-def test_graphs_pay_only_while_the_device_waits_for_the_host(ordinary_ms, replayed_ms, pays):
-    payoff = Payoff()
-    while payoff.pays is None:
-        payoff.add(False, 30, ordinary_ms)
-    assert payoff.pays == (replayed_ms is not None)
-    for _ in range(8 * payoff.pays):
-        payoff.add(True, 5, replayed_ms)
-    assert payoff.pays == pays
+def test_a_trial_starts_and_ends_without_changing_a_step(
+    graphs, monkeypatch, trains_embeddings, replayed_ms, pays
+):
+    if not ON_GPU:
+        simulated_graphs.simulate_events(monkeypatch)
+        monkeypatch.setattr("liger_ops.hf.rules.cuda_graphs.pools.has_room", lambda *_: True)
+    add, timed_backward = Payoff.add, set()
+
+    def add_made_up(payoff, timing):
+        timed_backward.add(timing.backward_ms > 0)
+        device_ms = replayed_ms if timing.is_replayed else 30
+        add(payoff, timing._replace(host_ms=30, forward_ms=device_ms, backward_ms=0))
+
+    monkeypatch.setattr(Payoff, "add", add_made_up)
+    models = _, patched = pair("llama")
+    for model in models:
+        model.get_input_embeddings().requires_grad_(trains_embeddings)
+    liger_ops.patch(patched, compile=True)
+    for _ in range(16):
+        compare(models, step, one_row(14))
+    replays = graphs(patched).replays
+    compare(models, step, one_row(14))
+    assert replays >= 8 and graphs(patched).replays == replays + pays
+    assert timed_backward == {trains_embeddings}

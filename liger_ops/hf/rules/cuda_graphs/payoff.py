@@ -2,25 +2,58 @@
 
 import time
 from collections import deque
-from statistics import mean
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-# So many ordinary passes in a row must be limited by the host, among the first so many.
-_WINDOW, _MOST_ORDINARY = 3, 32
-# The device's time for a pass is this close to the host's if it is waiting for the host.
+# A device that waits for the host takes the host's time for forward, to within this share. If it
+# takes less, it still had earlier work, which hid the host's.
 _CLOSE = 0.1
-# So many replayed passes then have to take less of the device than ordinary ones take of the host,
-# by this factor. It covers what filler and copies cost, in backward too.
-_REPLAYS, _MARGIN = 8, 1.2
+# A trial starts once it has waited in so many passes, and in half of all, among the first so many.
+_WAITS, _MOST_ORDINARY = 4, 32
+# So many replayed passes then have to be faster by this factor, for the memory that they take.
+_REPLAYS, _MARGIN = 8, 1.03
 
 
-class _Timed(NamedTuple):
+class Timing(NamedTuple):
+    """One pass through the layers. The device's times include its waits for the host."""
+
     is_replayed: bool
+    tokens: int
     host_ms: float
-    start: Any
-    end: Any
+    forward_ms: float
+    backward_ms: float = 0.0
+
+
+def _ms_per_token(timings: Collection[Timing]) -> float:
+    return sum(t.forward_ms + t.backward_ms for t in timings) / sum(t.tokens for t in timings)
+
+
+class _Stopwatch:
+    """Marks where forward starts and ends in the device's stream, and then where backward does."""
+
+    def __init__(self, device: torch.device, tokens: int) -> None:
+        self._stream, self._started = torch.cuda.current_stream(device), time.perf_counter()
+        self._events: list[Any] = []
+        self._is_replayed, self._tokens, self._host_ms = False, tokens, 0.0
+        self.mark()
+
+    def mark(self, _gradient: Tensor | None = None) -> None:
+        self._events.append(self._stream.record_event(torch.cuda.Event(enable_timing=True)))
+
+    def end_forward(self, is_replayed: bool) -> None:
+        self.mark()
+        self._is_replayed, self._host_ms = is_replayed, (time.perf_counter() - self._started) * 1e3
+
+    def is_over(self) -> bool:
+        return self._events[-1].query()
+
+    def timing(self) -> Timing:
+        spans = zip(self._events[:4:2], self._events[1:4:2], strict=False)
+        device_ms = (start.elapsed_time(end) for start, end in spans)
+        return Timing(self._is_replayed, self._tokens, self._host_ms, *device_ms)
 
 
 class Payoff:
@@ -28,42 +61,50 @@ class Payoff:
 
     def __init__(self) -> None:
         self.pays: bool | None = None
-        self._pending: deque[_Timed] = deque()
-        self._host_ms: list[float] = []
-        self._device_ms: list[float] = []
-        self._replayed_ms: list[float] = []
-        self._started: tuple[float, Any, Any] | None = None
+        self._pending: deque[_Stopwatch] = deque()
+        self._ordinary: deque[Timing] = deque(maxlen=_MOST_ORDINARY)
+        self._replayed: list[Timing] = []
+        self._running: tuple[_Stopwatch, Tensor] | None = None
 
-    def start(self, device: torch.device) -> None:
-        if self.pays is not False and len(self._replayed_ms) < _REPLAYS:
-            stream, event = torch.cuda.current_stream(device), torch.cuda.Event(enable_timing=True)
-            self._started = (time.perf_counter(), stream, stream.record_event(event))
+    def start(self, hidden: Tensor, tokens: int) -> None:
+        """`hidden` leads to the layers' input. The tokens do not include filler."""
+        if self.pays is not False and len(self._replayed) < _REPLAYS and tokens:
+            self._running = (_Stopwatch(hidden.device, tokens), hidden)
 
-    def stop(self, is_typical: bool, is_replayed: bool) -> None:
+    def stop(self, result: Tensor | None, is_typical: bool, is_replayed: bool) -> None:
         """A pass that compiles or captures is not typical."""
-        started, self._started = self._started, None
-        if started is not None and is_typical:
-            seconds, stream, start = started
-            end = stream.record_event(torch.cuda.Event(enable_timing=True))
-            host_ms = (time.perf_counter() - seconds) * 1e3
-            self._pending.append(_Timed(is_replayed, host_ms, start, end))
+        running, self._running = self._running, None
+        if running is None or result is None or not is_typical:
+            return
+        stopwatch, hidden = running
+        stopwatch.end_forward(is_replayed)
+        if not (hidden.requires_grad and result.requires_grad):
+            # Nothing then shows where backward ends, so forward stands for both.
+            self._pending.append(stopwatch)
+            return
+
+        def end_backward(gradient: Tensor) -> None:
+            handle.remove()  # The caller's own embeddings may outlive the step.
+            stopwatch.mark()
+            self._pending.append(stopwatch)
+
+        result.register_hook(stopwatch.mark)
+        handle = hidden.register_hook(end_backward)
 
     def update(self) -> None:
-        while self._pending and self._pending[0].end.query():
-            is_replayed, host_ms, start, end = self._pending.popleft()
-            self.add(is_replayed, host_ms, start.elapsed_time(end))
+        while self._pending and self._pending[0].is_over():
+            self.add(self._pending.popleft().timing())
 
-    def add(self, is_replayed: bool, host_ms: float, device_ms: float) -> None:
-        if is_replayed:
-            self._replayed_ms.append(device_ms)
-            if len(self._replayed_ms) == _REPLAYS:
-                self.pays = _MARGIN * mean(self._replayed_ms) < min(self._host_ms)
-        elif self.pays is None:
-            self._host_ms.append(host_ms)
-            self._device_ms.append(device_ms)
-            # A device that takes less time still had earlier work, which hid the host's.
-            ratio = sum(self._device_ms[-_WINDOW:]) / sum(self._host_ms[-_WINDOW:])
-            if len(self._host_ms) >= _WINDOW and abs(ratio - 1) < _CLOSE:
+    def add(self, timing: Timing) -> None:
+        if timing.is_replayed:
+            self._replayed.append(timing)
+            if len(self._replayed) == _REPLAYS:
+                self.pays = _MARGIN * _ms_per_token(self._replayed) < _ms_per_token(self._ordinary)
+            return
+        self._ordinary.append(timing)
+        if self.pays is None:
+            waits = sum(abs(t.forward_ms - t.host_ms) < _CLOSE * t.host_ms for t in self._ordinary)
+            if waits >= max(_WAITS, len(self._ordinary) / 2):
                 self.pays = True
-            elif len(self._host_ms) == _MOST_ORDINARY:
+            elif len(self._ordinary) == _MOST_ORDINARY:
                 self.pays = False

@@ -134,6 +134,7 @@ class LayerGraphs:
         if reason := self._why_not(hidden, batch):
             self.refuse(reason)
             return batch
+        own_tokens = batch.tokens
         repeats, self._last_shape = batch.shape() == self._last_shape, batch.shape()
         if self._is_ready():
             if may_add_filler and batch.layout is not None and not (repeats and batch.is_uniform()):
@@ -145,7 +146,7 @@ class LayerGraphs:
             else:
                 self.refuse("the batches vary in shape, and cannot be filled up to a bucket")
         if not self._always:
-            self._payoff.start(hidden.device)
+            self._payoff.start(hidden, own_tokens)
         self._tokens, current.runner = batch.tokens, self._run
         return batch
 
@@ -212,7 +213,7 @@ class LayerGraphs:
             result.register_hook(partial(self._note_backward, self._tokens))
         current.runner, is_replayed = None, self._replays is not None
         self._can_replay = self._is_replayable and self._calls > 0
-        self._payoff.stop(self._is_typical and self._can_replay, is_replayed)
+        self._payoff.stop(result, self._is_typical and self._can_replay, is_replayed)
         if self._capture is not None:
             self.captures += 1
         elif is_replayed:

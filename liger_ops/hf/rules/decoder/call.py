@@ -241,12 +241,12 @@ class DecoderCall:
         is_one_row = ids is not None and ids.shape == grid.shape[:2] and ids.shape[0] == 1
         return self.kept is not None or is_one_row
 
-    def _start_graphs(self, graphs: LayerGraphs, grid: Tensor) -> None:
+    def _start_graphs(self, graphs: LayerGraphs, hidden: Tensor, grid: Tensor) -> None:
         if self.has_replaced_mask and self.permissions.form is not None and self._layout is None:
             self._layout = self._find_layout()
         rows, length = grid.shape[:2] if self.kept is None else (1, self.kept.shape[0])
         batch = Batch(rows, length, self._layout)
-        bucket = graphs.start(grid, batch, self._may_add_filler(grid))
+        bucket = graphs.start(hidden, batch, self._may_add_filler(grid))
         if bucket is not batch:
             if self._row is None:
                 every_token = torch.arange(batch.length, device=grid.device)
@@ -266,7 +266,7 @@ class DecoderCall:
         if self.kept is not None and self.inputs is not None:
             self._row = TokenRow(self.kept, self.inputs.real, grid.shape[1], streams_first)
         if self._graphs is not None:
-            self._start_graphs(self._graphs, grid)
+            self._start_graphs(self._graphs, hidden, grid)
         return hidden if self._row is None else self._row.of_states(hidden)
 
     def for_layer(self, value: Any) -> Any:
