@@ -325,7 +325,8 @@ def test_a_trial_starts_and_ends_without_changing_a_step(
 ):
     if not ON_GPU:
         simulated_graphs.simulate_events(monkeypatch)
-        monkeypatch.setattr("liger_ops.hf.rules.cuda_graphs.pools.has_room", lambda *_: True)
+    # Other processes may have filled the GPU.
+    monkeypatch.setattr("liger_ops.hf.rules.cuda_graphs.pools.has_room", lambda *_: True)
     add, timed_backward = Payoff.add, set()
 
     def add_made_up(payoff, timing):
