@@ -47,6 +47,20 @@ def test_all_layers_and_all_shapes_share_one_graph(device):
     assert graphs() <= 2
 
 
+def test_a_retained_graph_takes_a_second_backward(device, request):
+    if device.type == "cpu":
+        request.getfixturevalue("without_inductor")
+    stock, patched = compiled_pair("llama", device)
+    inputs = batch("padded", device)
+    for model in (stock, patched):
+        step(model, inputs)  # A backward that is already compiled is the one that could refuse.
+        loss = model(**inputs).loss
+        loss.backward(retain_graph=True)
+        loss.backward()
+    for actual, expected in zip(patched.parameters(), stock.parameters(), strict=True):
+        assert (actual.grad - expected.grad).norm() <= 1e-4 * expected.grad.norm()
+
+
 @pytest.mark.gpu
 def test_bf16_with_checkpointing(device):
     stock, patched = compiled_pair("gemma3", device)

@@ -408,13 +408,15 @@ version_of = attrgetter("_version")
 
 
 def without_donated_buffers() -> Any:
-    """A context to compile a graph in, and to run its backward in more than once.
+    """A context to compile a graph in, so that its backward leaves the saved activations intact.
 
-    That backward then leaves the saved activations intact.
+    With `donated_buffer=False` instead, `retain_graph` would raise once that setting is restored.
     """
-    from torch._functorch import config
+    from unittest import mock
 
-    return config.patch(donated_buffer=False)
+    from torch._functorch._aot_autograd import graph_compile
+
+    return mock.patch.object(graph_compile, "collect_bw_donated_buffer_idxs", lambda *_: [])
 
 
 def _save_seeds_and_sizes(graph: torch.fx.Graph) -> None:

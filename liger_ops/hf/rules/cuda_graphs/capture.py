@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torch_library_defs.core.torch_internals import without_donated_buffers
-
 from . import pools
 from .backend import CompiledGraph
 from .pools import CaptureError, Pools
@@ -32,7 +30,6 @@ def _gradients(results: Sequence[Tensor], inputs: Sequence[Any], upstream: Seque
     with (
         torch.autograd.set_multithreading_enabled(False),
         torch.autocast(results[0].device.type, enabled=False),
-        without_donated_buffers(),
     ):
         ends = (_differentiable(results), _differentiable(inputs))
         given = [x for x in upstream if x is not None]
