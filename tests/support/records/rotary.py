@@ -250,7 +250,7 @@ QWEN2VL_MROPE = RotaryRecord(
         OddShape(BF16, "heads", 3, 7, width=80, heads=(7, 1), table="shared"),
         OddShape(F32, "shifted", 2, 3, width=22, unsqueeze_dim=2),
     ),
-    many_tiles=(dict(seq=67, width=80, heads=(7, 1)),),
+    many_tiles=(dict(seq=131, width=80, heads=(7, 1)),),
 )
 
 
